@@ -45,8 +45,8 @@ import torch
 import spdlib
 from spdlib import reference
 from spdlib.backbone import create_backbone
+from spdlib.notebook.teaching import as_batch, check, head_matrix, photograph, show_matrix
 from spdlib.report import head_colour, save_figure, use_style
-from spdlib.teaching import as_batch, check, head_matrix, photograph, show_matrix
 
 use_style()
 torch.manual_seed(0)

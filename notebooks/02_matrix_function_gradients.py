@@ -42,8 +42,8 @@ from matplotlib.colors import LogNorm
 
 from spdlib import reference
 from spdlib.functional import spectral
+from spdlib.notebook.teaching import check, distance, head_matrix, show_matrix
 from spdlib.report import head_colour, save_figure, use_style
-from spdlib.teaching import check, distance, head_matrix, show_matrix
 
 use_style()
 torch.manual_seed(0)

@@ -48,8 +48,8 @@ import torch
 from torch.autograd.functional import jvp
 
 from spdlib import reference
+from spdlib.notebook.teaching import check, distance, head_matrix, show_matrix
 from spdlib.report import head_colour, save_figure, use_style
-from spdlib.teaching import check, distance, head_matrix, show_matrix
 
 use_style()
 torch.manual_seed(0)

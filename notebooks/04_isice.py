@@ -45,9 +45,9 @@ import torch
 from matplotlib.collections import LineCollection
 
 import spdlib
+from spdlib.notebook.teaching import as_batch, check, distance, head_matrix, photograph, show_matrix
 from spdlib.reference import covariance, newton_schulz, upper_triangle
 from spdlib.report import head_colour, head_label, save_figure, use_style
-from spdlib.teaching import as_batch, check, distance, head_matrix, photograph, show_matrix
 
 use_style()
 torch.manual_seed(0)

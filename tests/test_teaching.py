@@ -9,7 +9,7 @@ import nbformat
 import pytest
 import torch
 
-from spdlib.teaching import check
+from spdlib.notebook.teaching import check
 
 ROOT = Path(__file__).resolve().parents[1]
 LESSONS = sorted(ROOT.glob("notebooks/0[1-4]_*.py"))
