@@ -1,5 +1,6 @@
 """What makes each bilinear, sketched, factorised and codebook head the method it is named for."""
 
+import copy
 import itertools
 import math
 
@@ -270,7 +271,38 @@ def test_impossible_settings_are_named(name, channels, options, message):
 def test_a_gpu_repeats_itself_and_agrees_with_the_cpu(name):
     pooling, x = build(name, 64).eval(), features(64, 49)[..., None]
     expected = pooling(x)
-    output = pooling.cuda()(x.cuda())
-    assert torch.equal(output, pooling(x.cuda()))
+    on_gpu = copy.deepcopy(pooling).cuda()  # The CPU's graph still needs its parameters.
+    output = on_gpu(x.cuda())
+    assert torch.equal(output, on_gpu(x.cuda()))
     assert_close(output.cpu(), expected)
     assert_close(*(torch.autograd.grad(z[:, ::2].sum(), x) for z in (output, expected)))
+
+
+@pytest.mark.parametrize("name", ["netvlad", "netfv"])
+def test_a_codebook_starts_from_k_means_with_odds_of_100_to_1(name):
+    pooling, x = build(name, 4, clusters=5), features(4, 50, images=4).detach()[..., None]
+    with torch.no_grad():
+        pooling.start_from_data(x)
+    points, shares = pooling.assign(x)
+    points, shares = points.flatten(0, 1), shares.mT.flatten(0, 1)
+    nearest = torch.cdist(points, pooling.centres).argmin(1)
+    assert torch.equal(shares.argmax(1), nearest)
+    means = torch.stack([points[nearest == k].mean(0) for k in range(5)])
+    assert_close(pooling.centres, means, atol=0.05, rtol=0)
+    assert -shares.topk(2).values.log().diff().mean().item() == pytest.approx(math.log(100))
+
+
+def test_lrbp_starts_from_the_principal_directions():
+    pooling, x = build("lrbp", 5, max_width=2), features(5, 30).detach()
+    with torch.no_grad():
+        pooling.start_from_data(x[..., None])
+    largest = torch.linalg.svdvals(x.mT.flatten(0, 1))[:2]
+    assert_close((pooling.projection @ x).square().sum((0, 2)), largest**2)
+
+
+def test_smso_starts_with_the_statistics_of_the_data():
+    pooling, x = build("smso", 5, size=7), 3 * features(5, 9, images=20).detach()[..., None] + 1
+    expected = pooling(x)
+    with torch.no_grad():
+        pooling.start_from_data(x)
+    assert_close(pooling.eval()(x), expected)

@@ -5,8 +5,10 @@ from spdlib.heads.base import Head, Pooling
 from spdlib.heads.registry import (
     create_head,
     head_class,
+    head_order,
     head_settings,
     head_source,
+    identifying_options,
     list_heads,
     register_head,
 )
@@ -16,8 +18,10 @@ __all__ = [
     "Pooling",
     "create_head",
     "head_class",
+    "head_order",
     "head_settings",
     "head_source",
+    "identifying_options",
     "list_heads",
     "register_head",
 ]

@@ -10,6 +10,7 @@ from spdlib.heads.registry import register_head
 class GlobalAverage(Pooling):
     """The mean over positions. Size d."""
 
+    label = "GAP"
     default_dim = None
     channel_layout = "vector"
     scale_degree = 1

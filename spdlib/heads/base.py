@@ -1,5 +1,6 @@
 """What every head shares: the reduction layer, the shape check and the precision rule."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +17,18 @@ class Pooling(nn.Module):
     """
 
     out_features: int
+    #: The head's name in tables and figures. A class that sets none goes by its own name.
+    label: ClassVar[str]
     #: Width of the reduction layer when the caller names none.
     default_dim: ClassVar[int | None] = 256
     #: How many of the backbone's last blocks are stacked along the channels of the input.
     layers: ClassVar[int] = 1
     #: What is our reading of incomplete sources. Tables print it as a footnote.
     caveat: ClassVar[str] = ""
+    #: With fewer positions the output says nothing of the image. Heads that centre need 2.
+    least_positions: ClassVar[int] = 1
+    #: Options that were added after runs had been saved. At their defaults they enter no run's id.
+    later_options: ClassVar[tuple[str, ...]] = ()
     #: Permuting positions leaves the output unchanged. The law tests check this and the next two.
     orderless: ClassVar[bool] = True
     #: "vector" or "triangle" if permuting channels only permutes an output of that layout.
@@ -30,6 +37,21 @@ class Pooling(nn.Module):
     scale_degree: ClassVar[int | None] = None
     #: A term for the training loss, set by the last forward pass in training mode.
     penalty: Tensor | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.label = vars(cls).get("label", cls.__name__)
+
+    @classmethod
+    def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
+        """What a table must say of this head with these options. Those left out are defaults."""
+        return [f"{cls.label}: {cls.caveat}"] if cls.caveat else []
+
+    def start_from_data(self, x: Tensor) -> None:
+        """Set the starting weights from features (B, d, H, W) of training images, under no_grad.
+
+        The probe, which takes no gradient steps, calls this once. Most heads have nothing to set.
+        """
 
     def __getstate__(self) -> dict[str, Any]:
         # A tensor with a history can't be copied, and weight averaging copies models.

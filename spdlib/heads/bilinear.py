@@ -20,6 +20,7 @@ def _bilinear_vector(x: Tensor) -> Tensor:
 class Bilinear(Pooling):
     """post(XXᵀ/n) (Lin, RoyChowdhury and Maji, 2015), on the triangle alone. Size d(d+1)/2."""
 
+    label = "BCNN"
     channel_layout = "triangle"
 
     def __init__(self, channels: int) -> None:
@@ -32,15 +33,15 @@ class Bilinear(Pooling):
 
 @register_head("lrbp")
 class LowRankBilinear(Pooling):
-    """post(ZZᵀ/n), with Z = PX and a learned P of m = min(max_width, d) rows. Size m(m+1)/2.
+    """Low-rank bilinear pooling (Kong and Fowlkes, 2017): post(ZZᵀ/n), of size m(m+1)/2.
 
-    This is the quick-training form of Kong and Fowlkes (2017), which leaves the classifier's rank
-    free. They start P from PCA; random orthonormal rows are our reading.
+    Z = PX, where the learned projection P has m = min(max_width, d) rows.
     """
 
+    label = "LRBP"
     caveat = (
         "The authors' quick-training form, without the classifier's rank limit; "
-        "the projection starts at random, not from PCA."
+        "gradient runs start the projection at random, and only probes from PCA."
     )
 
     def __init__(self, channels: int, max_width: Size = 100) -> None:
@@ -48,6 +49,11 @@ class LowRankBilinear(Pooling):
         width = min(max_width, channels)
         self.projection = nn.Parameter(nn.init.orthogonal_(torch.empty(width, channels)))
         self.out_features = triangle_size(width)
+
+    def start_from_data(self, x: Tensor) -> None:
+        """P's rows become the leading eigenvectors of the positions' second moment."""
+        _, vectors = torch.linalg.eigh(gram(x.flatten(2)).sum(0).double())
+        self.projection.copy_(vectors.T.flip(0)[: len(self.projection)])
 
     def forward(self, x: Tensor) -> Tensor:
         return _bilinear_vector(self.projection.to(x.dtype).expand(len(x), -1, -1) @ x.flatten(2))
@@ -57,10 +63,10 @@ class LowRankBilinear(Pooling):
 class RankOneUpdate(Pooling):
     """post(X′X′ᵀ/n), with X′ = X − damping·vvᵀX (Yu, Cai and Li, 2020). Size d(d+1)/2.
 
-    v nears the top eigenvector of XXᵀ through `iterations` steps of the power method. The
-    defaults and the one saved start vector are our reading: the paper was not at hand.
+    v nears the top eigenvector of XXᵀ through `iterations` steps of the power method.
     """
 
+    label = "RUN"
     caveat = "Not checked against the paper; the defaults and the fixed start vector are ours."
     start: Tensor
 

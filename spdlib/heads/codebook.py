@@ -1,5 +1,7 @@
 """Heads that pool each position's residuals to a learned set of centres."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,19 @@ from spdlib.functional.normalise import post, unit_length
 from spdlib.heads.base import Pooling
 from spdlib.heads.options import Positive, Size
 from spdlib.heads.registry import register_head
+
+_K_MEANS_POINTS, _K_MEANS_STEPS = 8192, 15
+
+
+def _k_means(points: Tensor, k: int) -> Tensor:
+    """Lloyd's algorithm on shuffled points (N, d), from the first k of them: (k, d)."""
+    centres = points[torch.arange(k) % len(points)]
+    for _ in range(_K_MEANS_STEPS):
+        nearest = (centres.square().sum(1) - 2 * points @ centres.T).argmin(1)
+        members = nn.functional.one_hot(nearest, k).T.to(points.dtype)
+        counts = members.sum(1, keepdim=True)
+        centres = torch.where(counts > 0, members @ points / counts, centres)
+    return centres
 
 
 class _Codebook(Pooling):
@@ -24,6 +39,21 @@ class _Codebook(Pooling):
         self.weight = nn.Parameter(2 * sharpness * centres)
         self.bias = nn.Parameter(torch.full((clusters, 1), -sharpness))
 
+    def start_from_data(self, x: Tensor) -> None:
+        """The centres come from k-means, and the sharpness is fitted as NetVLAD's authors do.
+
+        At that sharpness a position's nearest centre typically outweighs the next by 100 to 1.
+        """
+        points = x.movedim(1, -1).flatten(0, -2)
+        points = unit_length(points[torch.randperm(len(points))[:_K_MEANS_POINTS]])
+        centres = _k_means(points, len(self.centres))
+        nearest = torch.cdist(points, centres).square().sort().values[:, :2]
+        # The floor is for features that are all alike, and for a single centre.
+        sharpness = math.log(100) / (nearest[:, -1] - nearest[:, 0]).mean().clamp_min(1e-3)
+        self.centres.copy_(centres)
+        self.weight.copy_(2 * sharpness * centres)
+        self.bias.copy_(-sharpness * centres.square().sum(1, keepdim=True))
+
     def assign(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The positions at unit length, (B, n, d), and their assignments, (B, clusters, n)."""
         x = unit_length(x.flatten(2), dim=1)
@@ -33,13 +63,13 @@ class _Codebook(Pooling):
 
 @register_head("netvlad")
 class NetVLAD(_Codebook):
-    """V_k = Σᵢ a_ik(xᵢ − c_k), each at unit length, then all at unit length. Size clusters·d.
+    """NetVLAD (Arandjelović et al., 2016), of size clusters·d.
 
-    Arandjelović et al. (2016) fit the starting centres and sharpness to data; random unit
-    centres and a fixed sharpness are our reading.
+    Centre k gives V_k = Σᵢ a_ik(xᵢ − c_k). Each V_k is scaled to unit length, and then the whole.
     """
 
-    caveat = "The centres start at random, not from k-means, and the starting sharpness is ours."
+    label = "NetVLAD"
+    caveat = "Gradient runs start from random centres and our sharpness; probes use k-means."
 
     def __init__(self, channels: int, clusters: Size = 64, sharpness: Positive = 10.0) -> None:
         super().__init__(channels, clusters, sharpness)
@@ -53,12 +83,12 @@ class NetVLAD(_Codebook):
 
 @register_head("netfv")
 class NetFV(_Codebook):
-    """post of each centre's means of a_ik(xᵢ − c_k) and a_ik(xᵢ − c_k)². Size 2·clusters·d.
+    """NetFV (Lin, RoyChowdhury and Maji, 2018), of size 2·clusters·d.
 
-    Our reading of Lin, RoyChowdhury and Maji (2018), whose text was not at hand. The inputs'
-    unit length and the starting values are NetVLAD's.
+    Centre k gives the means of a_ik(xᵢ − c_k) and of a_ik(xᵢ − c_k)². The output is post of them.
     """
 
+    label = "NetFV"
     caveat = "Not checked against the paper; input scaling and starting values follow our NetVLAD."
 
     def __init__(self, channels: int, clusters: Size = 32, sharpness: Positive = 10.0) -> None:

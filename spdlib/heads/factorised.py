@@ -41,12 +41,12 @@ def summed_products(x: Tensor, factors: Tensor, power: int = 1) -> Tensor:
 class HigherOrderIntegration(Pooling):
     """post(Σᵢ (W₁xᵢ) ∘ … ∘ (W_r xᵢ)), r = degree, over two layers (Cai, Zuo and Zhang, 2017).
 
-    The channels are two layers' stacked, the earlier first, and each half has a learned scale.
-    The output's length is `size`. `lower_degrees` puts the mean of the xᵢ and the terms of degree
-    2..r − 1 in front: d + (r − 1)·size. The authors use VGG-16's last two layers at full width;
-    the layers of other backbones, and reducing them, are our reading.
+    The input holds the channels of two layers, the earlier first, and each half has a learned
+    scale. The output's length is `size`. `lower_degrees` puts the mean of the xᵢ and the terms of
+    degree 2 to r − 1 in front, which makes the length d + (r − 1)·size.
     """
 
+    label = "HIHCA"
     layers = 2
     caveat = "Pools the last two blocks, each reduced; the authors use VGG-16's at full width."
 
@@ -76,8 +76,17 @@ class _BatchNorm(nn.BatchNorm1d):
     running_mean: Tensor
     running_var: Tensor
 
+    def start_from_data(self, x: Tensor) -> Tensor:
+        """Make x's statistics the running ones, and return x normalised by them."""
+        variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
+        self.running_mean.copy_(mean)
+        self.running_var.copy_(variance)
+        return self._normalise(x, learn=False)
+
     def forward(self, x: Tensor) -> Tensor:
-        learn = self.training and x.numel() > self.num_features
+        return self._normalise(x, learn=self.training and x.numel() > self.num_features)
+
+    def _normalise(self, x: Tensor, learn: bool) -> Tensor:
         state = self.running_mean, self.running_var, self.weight, self.bias
         mean, variance, weight, bias = (tensor.to(x.dtype) for tensor in state)
         y = nn.functional.batch_norm(x, mean, variance, weight, bias, learn, eps=self.eps)
@@ -89,12 +98,13 @@ class _BatchNorm(nn.BatchNorm1d):
 
 @register_head("smso")
 class StatisticallyMotivated(Pooling):
-    """BN(√(2·w_jᵀΣw_j)) for `size` learned w_j, with Σ the covariance of BN(X).
+    """BN(√(2·w_jᵀΣw_j)) for `size` learned directions w_j (Yu and Salzmann, 2018).
 
-    From the code of Yu and Salzmann (2018), which has several forms. The size, the signed root
-    and the lack of a final ReLU are our reading.
+    BN is batch norm, and Σ is the covariance of BN(X).
     """
 
+    label = "SMSO"
+    least_positions = 2
     caveat = "The authors' code has several forms; the output size and no final ReLU are ours."
 
     def __init__(self, channels: int, size: Size = 2048) -> None:
@@ -104,21 +114,28 @@ class StatisticallyMotivated(Pooling):
         self.output_norm = _BatchNorm(size)
         self.out_features = size
 
+    def start_from_data(self, x: Tensor) -> None:
+        """Both batch norms take their statistics from x."""
+        x = self.input_norm.start_from_data(x.flatten(2))
+        self.output_norm.start_from_data(self._deviations(x))
+
     def forward(self, x: Tensor) -> Tensor:
-        x = centre(self.input_norm(x.flatten(2)))
-        variances = summed_products(x, self.weight[None], power=2) / x.shape[2]
-        return self.output_norm(signed_root(2 * variances))
+        return self.output_norm(self._deviations(self.input_norm(x.flatten(2))))
+
+    def _deviations(self, x: Tensor) -> Tensor:
+        variances = summed_products(centre(x), self.weight[None], power=2) / x.shape[2]
+        return signed_root(2 * variances)
 
 
 @register_head("tkpf")
 class KroneckerFactorised(Pooling):
-    """post of the mean of (RX)(LX)ᵀ/n over `pairs` learned L = I_r ⊗ L′ and R = R′ ⊗ I_r.
+    """post of the mean of (RX)(LX)ᵀ/n over `pairs` learned L and R (Yu, Cai and Li, 2022).
 
-    L and R are `width` × d, so the size is width². r is the largest number up to `max_blocks`
-    that divides both `width` and d. The factorisation is that of Yu, Cai and Li (2022); the
-    averaging, the sizes and the starting values are our reading of the abstract.
+    L = I_r ⊗ L′ and R = R′ ⊗ I_r are `width` × d, so the size is width². r is the largest number
+    up to `max_blocks` that divides both `width` and d.
     """
 
+    label = "TKPF"
     caveat = "The sizes, starting values and averaging are our reading of the paper's abstract."
 
     def __init__(

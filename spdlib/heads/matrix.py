@@ -1,7 +1,8 @@
 """Heads that apply a matrix function to second moments, and ReDro, which makes that cheap."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +21,10 @@ Evaluation = Literal["full", "fixed"]
 class GroupedPooling(Pooling):
     """A matrix function of all d channels or, with `redro=k`, of k random groups of them.
 
-    The groups are drawn anew for each training batch, from torch's global generator. ReDro's rule
-    for evaluation is not in our sources: `redro_eval="full"` takes the whole matrix, and "fixed"
-    takes k groups of consecutive channels. Each head's default is the rule that did better on
-    held-out images (docs/heads.md). Size d(d+1)/2 either way.
+    The groups are drawn anew for each training batch, from torch's global generator. In evaluation,
+    `redro_eval="full"` takes the whole matrix, and "fixed" takes k groups of consecutive channels.
+    Each head's default is the rule that did better on held-out images (docs/heads.md). The size is
+    d(d+1)/2 either way.
     """
 
     channel_layout = "triangle"
@@ -35,6 +36,13 @@ class GroupedPooling(Pooling):
             raise ValueError(f"redro={redro} must divide the width {channels}: one of {divisors}")
         self.out_features = triangle_size(channels)
         self.redro, self.redro_eval = redro, redro_eval
+
+    @classmethod
+    def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
+        notes = super().footnotes(options)
+        if options.get("redro", 1) > 1:
+            notes.append("ReDro: new groups for each batch, and the rule for evaluation, are ours.")
+        return notes
 
     def pool(self, x: Tensor) -> Tensor:
         """(B, d, n) -> (B, T), or group by group (B, k, d/k, n) -> (B, k, ·)."""
@@ -52,6 +60,8 @@ class GroupedPooling(Pooling):
 class IterativeRoot(GroupedPooling):
     """iSQRT-COV: √(tr Σ)·Y_N, with Y_N from N Newton–Schulz steps on Σ/tr Σ."""
 
+    label = "iSQRT-COV"
+    least_positions = 2
     scale_degree = 1
 
     def __init__(
@@ -71,6 +81,8 @@ class ImprovedBilinear(GroupedPooling):
     The gradient is that of the steps, where the authors solve a Lyapunov equation.
     """
 
+    label = "Improved BCNN"
+
     def __init__(
         self, channels: int, iterations: Steps = 5, redro: Size = 1, redro_eval: Evaluation = "full"
     ) -> None:
@@ -86,8 +98,10 @@ class ImprovedBilinear(GroupedPooling):
 
 @register_head("mpn_cov")
 class MatrixPower(GroupedPooling):
-    """MPN-COV: (Σ + εI)^power, with ε = ridge·tr(Σ)/d. The ridge is ours."""
+    """MPN-COV: (Σ + εI)^power, with ε = ridge·tr(Σ)/d."""
 
+    label = "MPN-COV"
+    least_positions = 2
     caveat = "The ridge is ours: the authors' code has none and drops null eigenvalues."
     scale_degree = 1
 
@@ -108,8 +122,10 @@ class MatrixPower(GroupedPooling):
 
 @register_head("deepcov")
 class MatrixLogarithm(GroupedPooling):
-    """DeepCOV: log(Σ + εI), with ε = ridge·tr(Σ)/d. The ridge is ours."""
+    """DeepCOV: log(Σ + εI), with ε = ridge·tr(Σ)/d."""
 
+    label = "DeepCOV"
+    least_positions = 2
     caveat = "The ridge is ours, and the formula was not checked against the paper."
 
     def __init__(
@@ -128,12 +144,13 @@ class MatrixLogarithm(GroupedPooling):
 
 @register_head("deepkspd")
 class KernelLogarithm(GroupedPooling):
-    """DeepKSPD: log(K + ridge·I), K_ab = exp(−θ‖r_a − r_b‖²) between X's rows at unit length.
+    """DeepKSPD: log(K + ridge·I), where K is a Gaussian kernel between the channels.
 
-    θ > 0 is learned, from `theta`. This is our reading: it omits the paper's learned matrix power
-    and its batch norm on the output.
+    K_ab = exp(−θ‖r_a − r_b‖²), for the rows r of X at unit length. θ is learned, from `theta`.
     """
 
+    label = "DeepKSPD"
+    least_positions = 2
     caveat = "Our reading: a ridge, no learned matrix power and no batch norm on the output."
     scale_degree = 0
 

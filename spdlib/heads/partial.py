@@ -1,6 +1,7 @@
 """Heads built on partial correlations, which are the entries of the inverse covariance."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ class Precision(Pooling):
     This inverse is truncated: its eigenvalues level off at 2.25^N/tr Σ.
     """
 
+    label = "Precision"
+    least_positions = 2
     channel_layout = "triangle"
     scale_degree = -2
 
@@ -33,6 +36,28 @@ class Precision(Pooling):
 
     def forward(self, x: Tensor) -> Tensor:
         return roots.precision(x.flatten(2), self.iterations)
+
+
+@register_head("sice")
+class ConvergedSice(Pooling):
+    """SICE: S/√(tr S) for the S that maximises log det S − tr(CS) − λ‖S‖₁. Size d(d+1)/2.
+
+    C = dΣ/tr Σ has a mean diagonal of 1, so that λ = `sparsity` is on the scale of a correlation.
+    """
+
+    label = "SICE"
+    least_positions = 2
+    caveat = "The authors name no solver or scaling; ours is ADMM on Σ at unit mean variance."
+    channel_layout = "triangle"
+    scale_degree = 0
+
+    def __init__(self, channels: int, sparsity: Positive = 0.01) -> None:
+        super().__init__()
+        self.out_features = triangle_size(channels)
+        self.sparsity = sparsity
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sice(x.flatten(2), self.sparsity)
 
 
 class Modulator(nn.Module):
@@ -64,9 +89,11 @@ class IterativeSice(Pooling):
 
     `modulate` replaces the step size by η = 2σ(1.5u), the sparsity by λ = 0.09σ(5(v − 0.005)), or
     both, with u and v predicted per image. `head.penalty` is then −β(log η̄ + log λ̄), of the batch
-    means that are modulated. That is our reading of the authors' early code.
+    means that are modulated.
     """
 
+    label = "iSICE"
+    least_positions = 2
     channel_layout = "triangle"
     scale_degree = 0
 
@@ -97,6 +124,13 @@ class IterativeSice(Pooling):
             for dtype in ERROR_BUDGET
         }
 
+    @classmethod
+    def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
+        notes = super().footnotes(options)
+        if options.get("modulate", "none") != "none":
+            notes.append("Modulators: our reading of the authors' early code, not of their paper.")
+        return notes
+
     def forward(self, x: Tensor) -> Tensor:
         predicted = {name: modulator(x) for name, modulator in self.modulators.items()}
         if self.beta and self.training:
@@ -110,24 +144,3 @@ class IterativeSice(Pooling):
             self.iterations,
             self._plans[x.dtype],
         )
-
-
-@register_head("sice")
-class ConvergedSice(Pooling):
-    """SICE: S/√(tr S) for the S that maximises log det S − tr(CS) − λ‖S‖₁. Size d(d+1)/2.
-
-    C = dΣ/tr Σ has a mean diagonal of 1, so that λ = `sparsity` is on the scale of a correlation.
-    The authors name no solver and no scaling: both are ours.
-    """
-
-    caveat = "The authors name no solver or scaling; ours is ADMM on Σ at unit mean variance."
-    channel_layout = "triangle"
-    scale_degree = 0
-
-    def __init__(self, channels: int, sparsity: Positive = 0.01) -> None:
-        super().__init__()
-        self.out_features = triangle_size(channels)
-        self.sparsity = sparsity
-
-    def forward(self, x: Tensor) -> Tensor:
-        return sice(x.flatten(2), self.sparsity)

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, TypeVar
@@ -43,6 +43,11 @@ def register_head(name: str) -> Callable[[_Class], _Class]:
 def list_heads() -> list[str]:
     """The registered heads' names, sorted."""
     return sorted(_REGISTRY)
+
+
+def head_order(name: str) -> int:
+    """A key that sorts a table's rows by family, from `gap` to `isice`, and then users' heads."""
+    return list(_REGISTRY).index(name) if name in _REGISTRY else len(_REGISTRY)
 
 
 def head_class(name: str) -> type[Pooling]:
@@ -87,6 +92,17 @@ def head_settings(name: str, dim: Dim = "auto", **options: Any) -> tuple[int | N
     return width, complete_options(name, pooling, options)
 
 
+def identifying_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that enter a run's id: all but the `later_options` at their defaults."""
+    pooling = head_class(name)
+    parameters = option_parameters(pooling)
+    return {
+        option: value
+        for option, value in complete_options(name, pooling, options).items()
+        if option not in pooling.later_options or value != parameters[option].default
+    }
+
+
 def create_head(name: str, in_channels: int, dim: Dim = "auto", **options: Any) -> Head:
     """Build a head that maps (B, in_channels, H, W) to (B, head.out_features).
 
@@ -124,7 +140,9 @@ def _as_pooling(candidate: Any) -> type[Pooling]:
         raise TypeError(f"a head must be a subclass of torch.nn.Module, got {candidate!r}")
     if issubclass(candidate, Pooling):
         return candidate
-    return type(candidate.__name__, (candidate, Pooling), {"__module__": candidate.__module__})
+    label = getattr(candidate, "label", candidate.__name__)
+    attributes = {"__module__": candidate.__module__, "label": label}
+    return type(candidate.__name__, (candidate, Pooling), attributes)
 
 
 def _execute(file: Path) -> ModuleType:

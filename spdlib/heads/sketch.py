@@ -33,6 +33,8 @@ class _CountSketches(Pooling):
 class CompactBilinear(_CountSketches):
     """post of the mean tensor sketch TS₂(xᵢ) (Gao et al., 2016). Its length is `size`."""
 
+    label = "CBP"
+
     def __init__(self, channels: int, size: Size = 8192) -> None:
         super().__init__(channels, 2, size)
         self.out_features = size
@@ -44,13 +46,13 @@ class CompactBilinear(_CountSketches):
 
 @register_head("kp")
 class KernelPooling(_CountSketches):
-    """post of the mean of [α₀, α₁xᵢ, α₂TS₂(xᵢ), …, α_p TS_p(xᵢ)]. Size 1 + d + (p − 1)·size.
+    """post of the mean of [α₀, α₁xᵢ, α₂TS₂(xᵢ), …, α_p TS_p(xᵢ)] (Cui et al., 2017).
 
-    p is `degree`. The α are learned, from the series of the kernel exp(−gamma·‖x − y‖²). Our
-    reading of Cui et al. (2017), whose text was not at hand; scaling each xᵢ to unit length and
-    gamma = 1 are our choices.
+    p is `degree`, each xᵢ has unit length, and the size is 1 + d + (p − 1)·size. The α are learned,
+    and start as the series of the kernel exp(−gamma·‖x − y‖²).
     """
 
+    label = "KP"
     caveat = "Not checked against the paper; unit-length inputs and the kernel's width are ours."
     scale_degree = 0
 
@@ -72,13 +74,13 @@ class KernelPooling(_CountSketches):
 
 @register_head("fcbn")
 class ShiftedMaclaurin(Pooling):
-    """post of the first `shifts` wrapped diagonals of W₁RW₂ᵀ. Size rows·shifts.
+    """post of the first `shifts` wrapped diagonals of W₁RW₂ᵀ (Yu, Li and Li, 2021).
 
-    R is improved_bcnn's root of XXᵀ/n, and each W is `rows` × d with fixed entries ±1/√d. The
-    pipeline is that of Yu, Li and Li (2021); the exact map and its sizes are our reading of the
-    abstract.
+    R is the root of XXᵀ/n that improved_bcnn takes, and each W is `rows` × d with fixed entries
+    ±1/√d. The size is rows·shifts.
     """
 
+    label = "FCBN"
     caveat = "The shifted random map and its sizes are our reading of the paper's abstract."
     projections: Tensor
 

@@ -1,0 +1,14 @@
+"""What `torch.compile` needs. This module alone uses private names of torch."""
+
+from contextlib import AbstractContextManager
+
+
+def exact_compiled_backward() -> AbstractContextManager:
+    """A context for the forward pass of a compiled model that runs under autocast.
+
+    By default the compiler builds the backward pass under the caller's autocast, so a head's plain
+    products would be differentiated in half precision. Uncompiled models don't need this.
+    """
+    from torch._functorch import config
+
+    return config.patch(backward_pass_autocast="off")
