@@ -5,15 +5,15 @@ import shutil
 import tarfile
 import threading
 import zipfile
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
 from image_trees import write_classes
 
-from spdlib.datasets import OFFICIAL, download, fetch, load_dataset
-from spdlib.datasets.catalog import Counts
-from spdlib.datasets.sources import INSTRUCTIONS, SOURCES, Source
+from spdlib.datasets import DATASETS, OFFICIAL, download, fetch, load_dataset
+from spdlib.datasets.record import Counts, Source
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -36,6 +36,12 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def change(monkeypatch, name, **fields):
+    record = replace(OFFICIAL[name], **fields)
+    for records in (DATASETS, OFFICIAL):
+        monkeypatch.setitem(records, name, record)
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """A loopback server with a tiny DTD, as the only source that the downloader knows."""
@@ -48,8 +54,10 @@ def server(tmp_path, monkeypatch):
         server.body, server.faults, server.starts = buffer.getvalue(), [], []
         server.url = f"http://127.0.0.1:{server.server_port}/dtd.tar.gz"
         checksums = ("md5:another", f"md5:{hashlib.md5(server.body).hexdigest()}")
-        monkeypatch.setattr(download, "SOURCES", {"dtd": [Source(server.url, checksums, 0.001)]})
-        monkeypatch.setitem(OFFICIAL, "dtd", OFFICIAL["dtd"]._replace(counts=Counts(2, 6, 6)))
+        for name in [name for name, record in OFFICIAL.items() if record.sources]:
+            change(monkeypatch, name, sources=())
+        sources = (Source(server.url, checksums, 0.001),)
+        change(monkeypatch, "dtd", sources=sources, counts=Counts(2, 6, 6))
         monkeypatch.setattr(fetch, "PAUSE", 0)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -101,12 +109,12 @@ def test_a_failure_leaves_no_dataset_and_stops_no_other(server, data, capsys, fa
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "web page", "edition"])
 def test_damage_is_found_without_a_checksum(server, data, monkeypatch, damage):
-    download.SOURCES["dtd"] = [Source(server.url)]
+    change(monkeypatch, "dtd", sources=(Source(server.url),))
     body, middle = server.body, len(server.body) // 2
     flipped = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
     server.body = {"cut": body[:-4], "flipped": flipped, "web page": b"<html>"}.get(damage, body)
     if damage == "edition":
-        monkeypatch.setitem(OFFICIAL, "dtd", OFFICIAL["dtd"]._replace(counts=Counts(2, 7, 6)))
+        change(monkeypatch, "dtd", counts=Counts(2, 7, 6))
     with pytest.raises(OSError, match=r"dtd\.tar\.gz.* and retry"):
         download.download("dtd", data)
     assert [path.name for path in data.iterdir()] == ["archives"]
@@ -138,8 +146,11 @@ def test_no_member_is_written_outside(tmp_path, name):
     assert {path.name for path in tmp_path.iterdir()} == {"a.tar", "a.zip", "tar", "zip"}
 
 
-def test_every_dataset_has_a_source_or_instructions(server, data, capsys):
-    assert sorted([*SOURCES, *INSTRUCTIONS]) == sorted(OFFICIAL)
+def test_every_dataset_has_a_source_or_instructions():
+    assert all(record.sources or record.instructions for record in OFFICIAL.values())
+
+
+def test_an_unknown_name_is_refused(server, data, capsys):
     with pytest.raises(SystemExit):
         download.main([str(data), "cub"])
     assert "choose from mit, birds" in capsys.readouterr().err

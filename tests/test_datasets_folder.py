@@ -37,7 +37,7 @@ def test_test_is_scored_before_val(tmp_path):
     write_classes(tmp_path, *map("/".join, product(["train", "val", "test"], "ab")))
     dataset = load(tmp_path)
     assert {path.split("/")[0] for path in dataset.test.paths} == {"test"}
-    assert "val is not used" in dataset.protocol
+    assert {path.split("/")[0] for path in dataset.val.paths} == {"val"}
 
 
 @pytest.mark.parametrize("prefix", ["", "train/"])

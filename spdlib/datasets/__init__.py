@@ -2,8 +2,10 @@
 
 from spdlib.datasets.catalog import DATASETS, OFFICIAL, official_counts
 from spdlib.datasets.checks import check_images, missing_files
+from spdlib.datasets.copies import near_copy_groups
 from spdlib.datasets.index import Dataset, Split
 from spdlib.datasets.load import load_dataset
+from spdlib.datasets.locate import recognise
 
 __all__ = [
     "DATASETS",
@@ -13,5 +15,7 @@ __all__ = [
     "check_images",
     "load_dataset",
     "missing_files",
+    "near_copy_groups",
     "official_counts",
+    "recognise",
 ]

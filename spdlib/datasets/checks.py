@@ -44,7 +44,7 @@ def check_images(dataset: Dataset) -> None:
 def missing_files(dataset: Dataset) -> list[str]:
     """The listed images that are absent. On a cluster's disks, listing folders is the quick way."""
     missing = []
-    paths = sorted(dataset.train.paths + dataset.test.paths)
+    paths = sorted(dataset.images.paths)
     for folder, group in groupby(paths, key=lambda path: path.rpartition("/")[0]):
         present = set(next(os.walk(dataset.root / folder), ("", [], []))[2])
         missing += [path for path in group if path.rpartition("/")[2] not in present]
@@ -69,7 +69,7 @@ def _class_problems(dataset: Dataset) -> Iterator[str]:
 
 
 def _file_problems(dataset: Dataset) -> Iterator[str]:
-    paths = dataset.train.paths + dataset.test.paths
+    paths = dataset.images.paths
     if dataset.name != "folder" and len(paths) > MOST_DECODED:
         yield from (f"{dataset.root / path} does not exist" for path in missing_files(dataset))
     elif dataset.name != "folder" or dataset.fingerprint() not in _readable:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from spdlib.datasets.catalog import OFFICIAL, Counts
+from spdlib.datasets.catalog import OFFICIAL
 from spdlib.datasets.checks import check_images
 from spdlib.datasets.fetch import fetch, unpack
 from spdlib.datasets.load import load_dataset
-from spdlib.datasets.sources import INSTRUCTIONS, SOURCES
+from spdlib.datasets.record import Counts
 
 
 def download(name: str, data: Path) -> Path:
@@ -24,7 +24,7 @@ def download(name: str, data: Path) -> Path:
         if folder.exists() and any(folder.iterdir()):
             raise OSError(f"{folder} exists but isn't the whole dataset; move it away and retry")
         shutil.rmtree(draft, ignore_errors=True)  # left by a run that was killed
-        files = {source: archives / source.url.rpartition("/")[2] for source in SOURCES[name]}
+        files = {s: archives / s.url.rpartition("/")[2] for s in OFFICIAL[name].sources}
         fetched = sum(f.stat().st_size for p in files.values() for f in archives.glob(f"{p.name}*"))
         needed = 2 * sum(source.gigabytes for source in files) - fetched / 1e9
         if (free := shutil.disk_usage(data).free / 1e9) < needed:
@@ -71,15 +71,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unknown dataset {unknown[0]!r}; choose from {', '.join(OFFICIAL)}")
     data = options.data.expanduser().resolve()
     failures = []
-    for name in options.names or [*INSTRUCTIONS, *SOURCES]:
+    sizes = {name: sum(s.gigabytes for s in record.sources) for name, record in OFFICIAL.items()}
+    for name in options.names or sorted(sizes, key=sizes.__getitem__):
         try:
             if root := _whole_copy(name, data):
                 print(f"{name}: already in {root}")
-            elif name in INSTRUCTIONS:
-                print(INSTRUCTIONS[name].format(folder=shlex.quote(str(data / name))), end="\n\n")
+            elif not OFFICIAL[name].sources:
+                steps = OFFICIAL[name].instructions or f"{name}: put your copy in {{folder}}"
+                print(steps.format(folder=shlex.quote(str(data / name))), end="\n\n")
             else:
-                size = sum(source.gigabytes for source in SOURCES[name])
-                print(f"{name}: downloading about {size:.1f} GB, for research use only", flush=True)
+                size = f"about {sizes[name]:.1f} GB"
+                print(f"{name}: downloading {size}, for research use only", flush=True)
                 print(f"{name}: ready in {download(name, data)}; {data / 'archives'} may go")
         except (OSError, ValueError) as error:
             failures.append(f"{name} failed: {error}")

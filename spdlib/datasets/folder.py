@@ -34,9 +34,11 @@ def assemble(
     scored = "test" if "test" in parts else "val"
     names = sorted(classes)
     train, test = (make_split(parts.get(role, []), names) for role in ("train", scored))
-    unused = " (val is not used)" if len(parts) == 3 else ""
-    protocol = f"the given train and {scored} splits{unused}"
-    dataset = Dataset(name, root, names, train, test, protocol, skipped=skipped)
+    val = make_split(parts["val"], names) if len(parts) == 3 else None
+    protocol = f"the given train{', val' if val else ''} and {scored} splits"
+    dataset = Dataset(
+        name, root, names, train, test, protocol, skipped=skipped, val=val, labelled_by="folders"
+    )
     if scored in parts:
         return dataset
     return hold_out(dataset, TEST_SHARE, "test", f"seeded {TEST_SHARE:.0%} of each class as test")
@@ -76,7 +78,7 @@ def read_folders(
         splits = {"train": [""]}
     parts: dict[str, list[Sample]] = {role: [] for role in splits}
     classes: set[str] = set()
-    for role in splits.keys() - ({"val"} if "test" in splits else set()):
+    for role in splits:
         for split in splits[role]:
             prefix = f"{split}/" if split else ""
             class_folders, loose = listing(root / split)

@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from spdlib.datasets.index import Split
+from spdlib.datasets.index import Decoding, Split
 
 MAX_PIXELS = 80_000_000
 # Not all that Pillow opens: it hands EPS, a program, to Ghostscript. HEIF needs a plug-in.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
 
 
-def open_image(path: str | Path, min_side: int | None = None) -> Image.Image:
+def open_image(
+    path: str | Path, min_side: int | None = None, decoding: Decoding | None = None
+) -> Image.Image:
     """Read an image as 8-bit sRGB: upright, on white where transparent, its first frame.
 
     With `min_side`, a JPEG is decoded at up to an eighth of its size, which is several times
@@ -35,7 +37,7 @@ def open_image(path: str | Path, min_side: int | None = None) -> Image.Image:
             image.load()
             with suppress(Exception):  # damaged EXIF data doesn't stop a viewer either
                 ImageOps.exif_transpose(image, in_place=True)
-            return _as_shown(image)
+            return _as_shown(image, decoding)
     except FileNotFoundError:
         raise FileNotFoundError(f"{path} does not exist") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -47,10 +49,10 @@ def open_image(path: str | Path, min_side: int | None = None) -> Image.Image:
     raise ValueError(f"can't read {path}: {reason}")
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _as_shown(image: Image.Image, decoding: Decoding | None) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+        image = _to_8_bits(image, decoding)
     alpha = None
     if image.has_transparency_data:
         grey = image.mode in ("1", "L", "LA")
@@ -68,9 +70,9 @@ def _as_shown(image: Image.Image) -> Image.Image:
     return image
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def _to_8_bits(image: Image.Image, decoding: Decoding | None) -> Image.Image:
     """Scale deep grey levels; Pillow's own conversion clips them at 255."""
-    white = 1 if image.mode == "F" else 65535
+    white = 1 if image.mode == "F" else (decoding or {}).get("integer", [0, 65535])[1]
     values = np.asarray(image, dtype=np.float32)
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(
@@ -100,9 +102,18 @@ class LabelledImages:
     counts, so each forked worker would end up with its own copy of the list.
     """
 
-    def __init__(self, root: Path, split: Split, transform: Callable[[Image.Image], Any]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        split: Split,
+        transform: Callable[[Image.Image], Any],
+        *,
+        min_side: int | None = None,
+        decoding: Decoding | None = None,
+    ) -> None:
         encoded = [os.fsencode(path) for path in split.paths]
         self.root, self.transform = root, transform
+        self.min_side, self.decoding = min_side, decoding
         self.packed = b"".join(encoded)
         self.offsets = np.cumsum([0, *map(len, encoded)])
         self.labels = np.array(split.labels, dtype=np.int64)
@@ -115,4 +126,5 @@ class LabelledImages:
         return self.root / os.fsdecode(self.packed[self.offsets[index] : self.offsets[index + 1]])
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.transform(open_image(self.path(index))), int(self.labels[index])
+        image = open_image(self.path(index), self.min_side, self.decoding)
+        return self.transform(image), int(self.labels[index])

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from spdlib.datasets.catalog import OFFICIAL, PROTOCOLS, check_name
+from spdlib.datasets.catalog import OFFICIAL, PROTOCOLS, official_counts, record_of
 from spdlib.datasets.demo import write_demo
 from spdlib.datasets.files import is_image, is_table, listing
 from spdlib.datasets.folder import LAYOUTS, read_folders, split_folders
 from spdlib.datasets.index import Dataset
 from spdlib.datasets.locate import has_official_layout, locate
-from spdlib.datasets.official import READERS, read_plain, with_paper_sizes
 from spdlib.datasets.splits import hold_out, select_classes
 from spdlib.datasets.table import has_header, read_tables
 
@@ -42,7 +41,7 @@ def load_dataset(
     if classes is not None:
         dataset = select_classes(dataset, classes)
     if name in OFFICIAL:
-        full = OFFICIAL[name].counts
+        full = official_counts(name)
         if len(dataset.classes) > full.classes:
             raise ValueError(
                 f"{dataset.root} has {len(dataset.classes)} classes, but {name!r} has "
@@ -58,7 +57,7 @@ def load_dataset(
 
 
 def _check_arguments(name: str, classes: object, protocol: object, val_fraction: object) -> None:
-    check_name(name)
+    record_of(name)
     if protocol is not None and protocol not in PROTOCOLS:
         raise ValueError(f"protocol must be one of {PROTOCOLS}, got {protocol!r}")
     if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
@@ -80,19 +79,20 @@ def _load_demo(root: Path) -> Dataset:
 
 
 def _load_official(name: str, data_root: Path, paper: bool) -> Dataset:
-    root = locate(name, data_root)
+    record, root = OFFICIAL[name], locate(name, data_root)
+    if record.read is None or not has_official_layout(name, root):
+        dataset = read_folders(name, root)
+        return record.mend_plain(dataset) if record.mend_plain else dataset
     try:
-        if not has_official_layout(name, root):
-            return read_plain(name, root)
-        dataset = READERS[name](root)
+        dataset = replace(record.read(root), name=name)
     except FileNotFoundError as error:
-        layout = OFFICIAL[name].layout
+        layout = record.layout
         raise FileNotFoundError(f"{name!r} is incomplete: {error}. It needs {layout}") from None
     except (ValueError, LookupError) as error:
         raise ValueError(
             f"the lists of {name!r} in {root} are damaged or of another edition: {error!r}"
         ) from error
-    return with_paper_sizes(dataset) if paper else dataset
+    return record.paper_split(dataset) if paper and record.paper_split else dataset
 
 
 def _load_own(root: Path) -> Dataset:

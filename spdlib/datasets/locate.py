@@ -10,31 +10,33 @@ from spdlib.datasets.catalog import OFFICIAL
 from spdlib.datasets.files import listing, some
 from spdlib.datasets.folder import ROLES
 
-# An official layout has one of these image folders and, if any are given, one of these lists.
-_MARKERS = {
-    "mit": (["Images"], ["TrainImages.txt"]),
-    "birds": (["images"], ["image_class_labels.txt"]),
-    "aircraft": (["data/images"], ["data/variants.txt"]),
-    "cars": (["cars_train", "car_ims"], []),
-    "dtd": (["images"], ["labels/train1.txt"]),
-    "inaturalist": (["train_val_images"], []),
-    "mini_imagenet": (["images", "train"], ["train.csv"]),
-    "imagenet100": (["train", "train.X1"], ["val.X", "imagenet100.txt", "Labels.json"]),
-}
-# Lists whose names are too common to go by, and how they begin.
-_OPENINGS = {"train.csv": rb"\W*filename,label\s+n\d{16}", "Labels.json": rb"\W*n\d{8}"}
-
 
 def has_official_layout(name: str, folder: Path) -> bool:
+    record = OFFICIAL[name]
+
     def has(entry: str) -> bool:
         if not os.access(folder / entry, os.R_OK):
             return False
-        if entry not in _OPENINGS:
+        if entry not in record.openings:
             return True
         with (folder / entry).open("rb") as file:
-            return bool(re.match(_OPENINGS[entry], file.read(64)))
+            return bool(re.match(record.openings[entry], file.read(64)))
 
-    return all(any(map(has, entries)) for entries in _MARKERS[name] if entries)
+    return bool(record.markers) and all(any(map(has, m.split("|"))) for m in record.markers)
+
+
+def recognise(root: str | Path) -> str:
+    """The published dataset whose official layout `root` is or wraps, or else "folder".
+
+    A folder wraps the layout if that is its only folder, as after unpacking an archive.
+    """
+    root = Path(root).expanduser()
+    inner = _folders(root)
+    for folder in [root, *inner] if len(inner) == 1 else [root]:
+        for name in OFFICIAL:
+            if has_official_layout(name, folder):
+                return name
+    return "folder"
 
 
 def locate(name: str, data_root: Path) -> Path:
@@ -90,7 +92,8 @@ def _folders(folder: Path) -> list[Path]:
 
 
 def _named(name: str, folder: Path) -> bool:
-    return bool(re.fullmatch(OFFICIAL[name].folder, re.sub(r"[\W_]", "", folder.name.lower())))
+    pattern = OFFICIAL[name].folder or name.replace("_", "")
+    return bool(re.fullmatch(pattern, re.sub(r"[\W_]", "", folder.name.lower())))
 
 
 def _is_plain(folder: Path) -> bool:

@@ -3,14 +3,14 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from spdlib.datasets.files import listing, some
-from spdlib.datasets.folder import read_folders, split_folders
+from spdlib.datasets.folder import read_folders
 from spdlib.datasets.index import Dataset, Sample, Split, make_split
 from spdlib.datasets.splits import divide
 
@@ -137,53 +137,36 @@ def read_imagenet100(root: Path) -> Dataset:
     return replace(dataset, protocol=f"the classes of {file.name}, train against val", skipped=[])
 
 
-READERS: dict[str, Callable[[Path], Dataset]] = {
-    "mit": read_mit,
-    "birds": read_birds,
-    "aircraft": read_aircraft,
-    "cars": read_cars,
-    "dtd": read_dtd,
-    "inaturalist": read_inaturalist,
-    "mini_imagenet": read_mini_imagenet,
-    "imagenet100": read_imagenet100,
-}
-
-
-def read_plain(name: str, root: Path) -> Dataset:
-    """A copy in train/<class>/ and val/<class>/, whose split is taken as it is."""
-    dataset = read_folders(name, root)
-    # Few-shot copies of mini-ImageNet keep other classes in each folder.
-    if name == "mini_imagenet" and set(dataset.train.labels).isdisjoint(dataset.test.labels):
-        pooled = read_folders(name, root, {"train": list(split_folders(root).values())})
-        images = pooled.train + pooled.test
-        return _ninety_ten(replace(pooled, train=images), [Path(p).name for p in images.paths])
-    return dataset
-
-
-def with_paper_sizes(dataset: Dataset) -> Dataset:
-    """Reach the papers' split sizes where they aren't the official ones."""
-    if dataset.name == "dtd":
-        images = dataset.train + dataset.test
-        train, test = divide(images, images.paths, lambda label, n: round(n / 5), "test")
-        protocol = "seeded 80/20 of each class, the papers' sizes"
-    elif dataset.name == "aircraft":
-        tested = Counter(dataset.test.labels)
-
-        def shortfall(label: int, n: int) -> int:
-            return max(0, round(0.34 * (n + tested[label])) - tested[label])
-
-        train, moved = divide(dataset.train, dataset.train.paths, shortfall, "test")
-        test = dataset.test + moved
-        protocol = "official, with seeded images moved to test for 66/34, the papers' sizes"
-    else:
+def pool_few_shot_folders(dataset: Dataset) -> Dataset:
+    """Few-shot copies of mini-ImageNet keep other classes in each folder, so pool and divide."""
+    if not set(dataset.train.labels).isdisjoint(dataset.test.labels):
         return dataset
+    images = dataset.images
+    return _ninety_ten(replace(dataset, train=images), [Path(p).name for p in images.paths])
+
+
+def dtd_paper_split(dataset: Dataset) -> Dataset:
+    images = dataset.images
+    train, test = divide(images, images.paths, lambda label, n: round(n / 5), "test")
+    protocol = "seeded 80/20 of each class, the papers' sizes"
     return replace(dataset, train=train, test=test, protocol=protocol)
+
+
+def aircraft_paper_split(dataset: Dataset) -> Dataset:
+    tested = Counter(dataset.test.labels)
+
+    def shortfall(label: int, n: int) -> int:
+        return max(0, round(0.34 * (n + tested[label])) - tested[label])
+
+    train, moved = divide(dataset.train, dataset.train.paths, shortfall, "test")
+    protocol = "official, with seeded images moved to test for 66/34, the papers' sizes"
+    return replace(dataset, train=train, test=dataset.test + moved, protocol=protocol)
 
 
 def _ninety_ten(pooled: Dataset, keys: list[str]) -> Dataset:
     train, test = divide(pooled.train, keys, lambda label, n: round(n / 10), "test")
     protocol = "seeded 90/10 of each class, the papers' sizes"
-    return replace(pooled, train=train, test=test, protocol=protocol)
+    return replace(pooled, train=train, val=None, test=test, protocol=protocol)
 
 
 def _dataset(

@@ -67,4 +67,6 @@ def select_classes(dataset: Dataset, wanted: Sequence[str]) -> Dataset:
         samples = zip(split.paths, (dataset.classes[i] for i in split.labels), strict=True)
         return make_split((sample for sample in samples if sample[1] in chosen), classes)
 
-    return replace(dataset, classes=classes, train=select(dataset.train), test=select(dataset.test))
+    val = select(dataset.val) if dataset.val else None
+    train, test = select(dataset.train), select(dataset.test)
+    return replace(dataset, classes=classes, train=train, val=val or None, test=test)

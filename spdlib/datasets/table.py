@@ -58,10 +58,9 @@ def read_tables(tables: list[Path]) -> Dataset:
                 "differ only in letter case; spell them alike"
             )
         parts[entry.role].append((path, entry.label))
-    used = [role for role in parts if role != "val" or "test" not in parts]
-    classes = {label for role in used for _, label in parts[role]}
+    classes = {label for samples in parts.values() for _, label in samples}
     dataset = assemble("folder", root, dict(parts), classes, _unlisted(root, set(listed)))
-    return replace(dataset, protocol=f"{dataset.protocol}; labels from {names}")
+    return replace(dataset, labelled_by=names)
 
 
 def has_header(table: Path) -> bool:

@@ -5,26 +5,18 @@ from collections.abc import Sequence
 import torch
 from torchvision.transforms import v2
 
-from spdlib.datasets.catalog import check_name
-
-_RANDOM_CROP = ("mini_imagenet", "imagenet100")
-_MARGIN = 8 / 7  # the recipe's 512 / 448 and 256 / 224
+from spdlib.datasets.catalog import record_of
 
 
 def make_view(dataset_name: str, image_size: int, *, train: bool = False) -> v2.Compose:
     """The part of an image that the network sees, as a square; for PIL images and tensors."""
-    check_name(dataset_name)
-    enlarged = round(image_size * _MARGIN)
-    if dataset_name in _RANDOM_CROP and train:
+    view = record_of(dataset_name).view
+    side = round(image_size * view.margin)
+    steps = [v2.Resize(side if view.keep_shape else (side, side))]
+    if view.keep_shape or side > image_size:
+        steps.append(v2.CenterCrop(image_size))
+    if train and view.random_crop:
         steps = [v2.RandomResizedCrop(image_size)]
-    elif dataset_name in _RANDOM_CROP:
-        steps = [v2.Resize(enlarged), v2.CenterCrop(image_size)]
-    elif dataset_name == "birds":
-        steps = [v2.Resize(image_size), v2.CenterCrop(image_size)]
-    elif dataset_name == "aircraft":  # the crop takes off the copyright banner
-        steps = [v2.Resize((enlarged, enlarged)), v2.CenterCrop(image_size)]
-    else:
-        steps = [v2.Resize((image_size, image_size))]
     return v2.Compose([*steps, v2.RandomHorizontalFlip()] if train else steps)
 
 
@@ -45,5 +37,4 @@ def make_transform(
 
 def is_cacheable(dataset_name: str) -> bool:
     """Whether every training view is the test view or its mirror, so features can be stored."""
-    check_name(dataset_name)
-    return dataset_name not in _RANDOM_CROP
+    return not record_of(dataset_name).view.random_crop
