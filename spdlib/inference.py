@@ -18,7 +18,7 @@ from spdlib.datasets.images import open_image
 from spdlib.datasets.transforms import make_transform
 from spdlib.heads import create_head, head_class, head_settings, list_heads
 from spdlib.model import Model
-from spdlib.saved import read_spec
+from spdlib.store import read_spec
 
 #: The most that a model.json may ask for. Other sizes must match the weights beside it.
 LIMITS = {"image_size": 2048, "iterations": 1000, "degree": 100}

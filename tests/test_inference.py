@@ -75,7 +75,7 @@ def test_predict_on_a_gpu(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format 2.*upgrade spdlib"),
+        ({"format_version": 3}, "format 3.*upgrade spdlib"),
         ({"head": "trap.py:Head"}, "if you trust its code"),
         ({"backbone": "local-dir:./."}, "unknown backbone"),
         ({"backbone": "test_resnet.no_such_tag"}, "no_such_tag"),

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from spdlib import load_model
 from spdlib.heads import create_head
 from spdlib.model import Model, create_model
-from spdlib.saved import read_spec
+from spdlib.store import read_spec
 from spdlib.training import RunConfig, train
 from spdlib.training.batches import Feed, Images, epoch_steps
 from spdlib.training.features import FeatureCache
@@ -262,7 +262,7 @@ def test_a_run_folder_stands_alone_and_is_never_executed(tiny, own, tmp_path):
     for change, message in [
         ({"head": f"{folder / 'trap.py'}:Head"}, "if you trust its code"),
         ({"head": "isice", "backbone": f"local-dir:{folder}/."}, "unknown backbone"),
-        ({"format_version": 2}, "format 2.*upgrade spdlib"),
+        ({"format_version": 3}, "format 3.*upgrade spdlib"),
     ]:
         path.write_text(json.dumps(spec | change))
         with pytest.raises(ValueError, match=message):

@@ -15,7 +15,7 @@ from tiny_runs import exit_code, pixels, result_of, start, tiny_config, weights_
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from spdlib import load_model
-from spdlib.saved import read_spec
+from spdlib.store import read_spec
 from spdlib.training import run_id, train
 
 

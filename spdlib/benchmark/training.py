@@ -16,7 +16,7 @@ from spdlib.benchmark.clock import now, race
 from spdlib.benchmark.features import PHOTOGRAPHS
 from spdlib.benchmark.layers import Row
 from spdlib.model import create_model
-from spdlib.saved import read_result
+from spdlib.store import read_result
 from spdlib.training import RunConfig, train
 
 METHODS = ["gap", "isqrt_cov", "precision", "isice"]

@@ -19,9 +19,9 @@ from tqdm import tqdm
 from spdlib.backbone import Backbone, create_backbone
 from spdlib.datasets import Dataset, Split, check_images
 from spdlib.heads import head_class
+from spdlib.store import locked, replacing, write_json, write_tensors
 from spdlib.training.batches import Feed, Images, Key, scoring_batches
 from spdlib.training.config import NUMERICS_VERSION, RunConfig, digest
-from spdlib.training.files import locked, replacing, write_json, write_tensors
 from spdlib.training.machine import Machine
 
 _BATCH_SIZE = 16  # fixed, so that the features don't depend on which run computed them

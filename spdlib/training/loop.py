@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from spdlib.model import Model
+from spdlib.store import read_checkpoint, write_checkpoint
 from spdlib.training.batches import Feed, Key, epoch_steps
 from spdlib.training.config import RunConfig
-from spdlib.training.files import read_checkpoint, write_checkpoint
 from spdlib.training.machine import Machine
 from spdlib.training.scores import Scores, score
 

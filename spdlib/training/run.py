@@ -16,10 +16,11 @@ from torch import nn
 from spdlib.datasets import Dataset, check_images
 from spdlib.heads import create_head
 from spdlib.model import Model
+from spdlib.store import locked, write_json, write_tensors
+from spdlib.store import share as link
 from spdlib.training.batches import Feed, Images
 from spdlib.training.config import RunConfig, run_id
 from spdlib.training.features import FeatureCache, build_backbone, describe
-from spdlib.training.files import link, locked, write_json, write_tensors
 from spdlib.training.loop import Trainer
 from spdlib.training.machine import Machine, set_up
 from spdlib.training.scores import Scores
