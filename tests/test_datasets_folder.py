@@ -139,12 +139,12 @@ def test_a_class_without_test_images_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        (["train/a", "val/a", "valid/a"], "both val/ and valid/"),
-        (["val/a", "val/b"], "no train split"),
+        (["train/a", "train/b", "val/a", "valid/a"], "both val/ and valid/"),
+        (["val/a", "val/b", "test/b"], "no train split"),
+        (["val/a", "val/b"], "lies in a folder called val"),
         (["train/a", "train/b", "test"], "test has no class folders"),
-        (["seg_train/a", "seg_test/a"], "look like splits"),
         (["."], "has no class folders"),
-        (["a"], "at least two classes"),
+        (["a"], "At least two classes"),
     ],
 )
 def test_unusable_layouts(tmp_path, folders, message):

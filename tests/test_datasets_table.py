@@ -38,6 +38,9 @@ def load(root, text, encoding="utf-8"):
         sheet("image_id,category", "{stem},{label}"),
         sheet("", "./{path},{label}"),
         sheet("Klasse;Bild", "{label};{path}"),
+        sheet("Nr;Bild;Art;Notiz", "{stem}x;{path};{label};"),
+        sheet("file,label", "C:\\Users\\Zoë\\Pictures\\{name},{label}"),
+        sheet("file,label", "my_dataset/{path},{label}"),
     ],
 )
 def test_spreadsheets_give_the_same_dataset(tmp_path, text):
@@ -51,13 +54,15 @@ def test_spreadsheets_give_the_same_dataset(tmp_path, text):
     ("text", "message"),
     [
         (CLEAN + "\nimages/x.png,", "line 8 has no label"),
+        (CLEAN + "\nimages/x.png,#N/A", "line 8 has no label"),
+        (CLEAN + "\nimages/x.png,1\nimages/y.png,01", r"'01' \(labels.csv, line 9\) and '1'"),
         (CLEAN + "\nimages/x.png,a,b", "line 8 has too many cells"),
         (CLEAN + '\nimages/x.png,"a\nimages/y.png,a', "unclosed quote"),
         (CLEAN + "\né 0.png,007", "listed twice, in labels.csv, line 2 and labels.csv, line 8"),
         (CLEAN + "\nimages/x.png,na", "differ only in letter case"),
         (CLEAN + "\nimages/x.png,NA", "images/x.png does not exist"),
         (sheet("file,class,category", "{path},{label},x"), "could be the label column"),
-        (sheet("a,b,c", "{path},{label},x"), "needs a header row"),
+        (sheet("a,b,c", "{path},{label},{label}"), r"\['b', 'c'\] could be the labels"),
         (sheet("file,label,split", "{path},{label},1"), "line 2: split must be"),
         ("file,label", "lists no images"),
     ],

@@ -1,17 +1,20 @@
 """Load any dataset by its name."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from spdlib.datasets.catalog import OFFICIAL, PROTOCOLS, official_counts, record_of
 from spdlib.datasets.demo import write_demo
-from spdlib.datasets.files import is_image, is_table, listing
-from spdlib.datasets.folder import LAYOUTS, read_folders, split_folders
+from spdlib.datasets.files import normal
+from spdlib.datasets.folder import read_folders
 from spdlib.datasets.index import Dataset
 from spdlib.datasets.locate import has_official_layout, locate
+from spdlib.datasets.own import LAYOUTS, read_own
 from spdlib.datasets.splits import hold_out, select_classes
-from spdlib.datasets.table import has_header, read_tables
+
+TEST_SHARE = 0.2
 
 
 def load_dataset(
@@ -21,21 +24,30 @@ def load_dataset(
     classes: Sequence[str] | None = None,
     protocol: str | None = None,
     val_fraction: float | None = None,
+    labels_from: str | int | None = None,
+    test_split: str | int | None = None,
 ) -> Dataset:
     """Read a dataset's index. Missing data raises FileNotFoundError.
 
     `data_root` is the dataset's folder or one above it, by default data/. `classes` keeps the
     named classes. `protocol` is "official" (the default) or "paper", for the split sizes that the
     papers state. With `val_fraction`, `test` is that seeded share of the training images.
+
+    The last two settle how a "folder" is read, where an error asks for them. `labels_from` is a
+    column's heading, or the level of the class folders (1 for the top ones). `test_split` is the
+    folder, table or value that marks the test images, "heading:value", or "seeded" to pool all
+    the images and draw a split.
     """
     _check_arguments(name, classes, protocol, val_fraction)
     if name == "folder" and data_root is None:
         raise ValueError(f"dataset 'folder' needs data_root: {LAYOUTS}")
+    if name != "folder" and (labels_from, test_split) != (None, None):
+        raise ValueError(f"labels_from and test_split are for the dataset 'folder', not {name!r}")
     root = Path(data_root or "data").expanduser().resolve()
     if name == "demo":
         dataset = _load_demo(root)
     elif name == "folder":
-        dataset = _load_own(root)
+        dataset = _load_own(root, labels_from, test_split)
     else:
         dataset = _load_official(name, root, paper=protocol == "paper")
     if classes is not None:
@@ -75,13 +87,13 @@ def _load_demo(root: Path) -> Dataset:
         root = root / "demo"
     if not (root / "train").is_dir():
         write_demo(root)
-    return replace(read_folders("demo", root), protocol="patches from disjoint regions")
+    return replace(read_folders(root), name="demo", protocol="patches from disjoint regions")
 
 
 def _load_official(name: str, data_root: Path, paper: bool) -> Dataset:
     record, root = OFFICIAL[name], locate(name, data_root)
     if record.read is None or not has_official_layout(name, root):
-        dataset = read_folders(name, root)
+        dataset = replace(read_folders(root), name=name)
         return record.mend_plain(dataset) if record.mend_plain else dataset
     try:
         dataset = replace(record.read(root), name=name)
@@ -95,22 +107,12 @@ def _load_official(name: str, data_root: Path, paper: bool) -> Dataset:
     return record.paper_split(dataset) if paper and record.paper_split else dataset
 
 
-def _load_own(root: Path) -> Dataset:
-    if root.is_file() and is_table(root.name):
-        return read_tables([root])
-    if not root.is_dir():
-        raise FileNotFoundError(f"data_root {root} is no folder or CSV file; expected {LAYOUTS}")
-    folders, files = listing(root)
-    tables = [root / file for file in files if is_table(file)]
-    # Where folders could be the classes, a table counts only if its header says it has labels.
-    labelled = [table for table in tables if has_header(table)]
-    if labelled:
-        return read_tables(labelled)
-    # Unpacking an archive often wraps the data in one more folder.
-    if len(folders) == 1 and not any(map(is_image, files)):
-        inner_folders, inner_files = listing(root / folders[0])
-        if (inner_folders or any(map(is_table, inner_files))) and not split_folders(root):
-            return _load_own(root / folders[0])
-    if tables and len(folders) < 2 and not split_folders(root):
-        return read_tables(tables)
-    return read_folders("folder", root)
+def _load_own(root: Path, labels_from: str | int | None, test_split: str | int | None) -> Dataset:
+    if labels_from is not None:
+        labels_from = normal(str(labels_from))
+        labels_from = int(labels_from) if re.fullmatch(r"[1-9]\d?", labels_from) else labels_from
+    dataset = read_own(root, labels_from, None if test_split is None else normal(str(test_split)))
+    if not dataset.test:
+        words = f"seeded {TEST_SHARE:.0%} of each class as test"
+        dataset = hold_out(dataset, TEST_SHARE, "test", words)
+    return dataset

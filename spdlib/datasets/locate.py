@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spdlib.datasets.catalog import OFFICIAL
 from spdlib.datasets.files import listing, some
-from spdlib.datasets.folder import ROLES
+from spdlib.datasets.roles import plain_role
 
 
 def has_official_layout(name: str, folder: Path) -> bool:
@@ -97,5 +97,5 @@ def _named(name: str, folder: Path) -> bool:
 
 
 def _is_plain(folder: Path) -> bool:
-    roles = {ROLES.get(inner.name.lower()) for inner in _folders(folder)}
+    roles = {plain_role(inner.name) for inner in _folders(folder)}
     return "train" in roles and bool(roles & {"val", "test"})

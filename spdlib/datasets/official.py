@@ -127,11 +127,11 @@ def read_mini_imagenet(root: Path) -> Dataset:
 def read_imagenet100(root: Path) -> Dataset:
     if (root / "val.X").is_dir():
         splits = {"train": [f"train.X{part}" for part in range(1, 5)], "val": ["val.X"]}
-        dataset = read_folders("imagenet100", root, splits)
+        dataset = read_folders(root, splits)
         return replace(dataset, protocol="Kaggle's class list, train against val")
     file = _first(root, "Labels.json", "imagenet100.txt")
     wnids = set(re.findall(r"\bn\d{8}\b", file.read_text(encoding="utf-8")))
-    dataset = read_folders("imagenet100", root, {"train": ["train"], "val": ["val"]}, only=wnids)
+    dataset = read_folders(root, {"train": ["train"], "val": ["val"]}, only=wnids)
     if absent := sorted(wnids - set(dataset.classes)):
         raise FileNotFoundError(f"{file} lists classes that have no folder: {some(absent)}")
     return replace(dataset, protocol=f"the classes of {file.name}, train against val", skipped=[])

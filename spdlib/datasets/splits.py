@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from spdlib.datasets.files import normal
 from spdlib.datasets.index import Dataset, Split, content_hash, make_split
 
 
@@ -53,6 +54,7 @@ def hold_out(dataset: Dataset, fraction: float, purpose: str, protocol: str) -> 
 
 def select_classes(dataset: Dataset, wanted: Sequence[str]) -> Dataset:
     """Keep the named classes, in the dataset's own order."""
+    wanted = [normal(name) for name in wanted]
     for name in wanted:
         if name not in dataset.classes:
             nearest = difflib.get_close_matches(name, dataset.classes, n=10, cutoff=0)

@@ -1,174 +1,176 @@
-"""Read a CSV file of images and their labels, as spreadsheets save it."""
+"""A table that lists images: its header, its column of files, and the image of each row."""
 
-import csv
-import io
-import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import PurePosixPath
 
-from PIL import Image
+from spdlib.datasets.files import has_image_suffix, some
+from spdlib.datasets.lookup import Lookup
+from spdlib.datasets.roles import parse
+from spdlib.datasets.sheets import Row, read_sheets
 
-from spdlib.datasets.files import is_image, listing, normal, some, walk
-from spdlib.datasets.folder import ROLES, assemble
-from spdlib.datasets.index import Dataset, Sample
-
-# Headings, in lower case without punctuation. A column's own name wins over its synonyms.
+# Headings, in lower case without punctuation, for what a column's values leave open.
 HEADINGS = {
-    "file": r"(image|img|photo|picture)?(file|path)(name|path)?|(image|img|photo)(name|id)?",
+    "file": r"(image|img|photo|picture)?(file|path)(name|path)?|(image|img|photo)(name|id)?|id",
     "label": r"(label|class|category)(s|name)?|target",
     "split": r"split|set|subset",
 }
-DELIMITERS = ",;\t|"
-TOP = 20  # rows in which the header is looked for, since titles may stand above it
-
-Rows = list[tuple[int, list[str]]]  # line numbers and cells
+# What spreadsheets and programs write where a value is missing, such as #N/A and #REF!.
+NO_VALUE = re.compile(r"|#(N/?[ADV]|N/?B|\S+[!?]|#+)|n/a|nan|null|<NA>|\?+", re.IGNORECASE)
 
 
-class Entry(NamedTuple):
-    where: str
-    file: str
-    label: str
-    role: str
+@dataclass
+class Table:
+    """The rows that name images. Columns are known by their place, counting from 0."""
 
+    file: str  # relative to the root
+    sheet: str
+    headings: list[str]
+    rows: list[Row]
+    lookup: Lookup
+    #: Why the table can't be read. This is raised only if the table turns out to be needed.
+    problem: str | None = None
+    file_column: int = 0
+    label_column: int | None = None
 
-def read_tables(tables: list[Path]) -> Dataset:
-    """Read one table, or tables named after their splits, such as train.csv and test.csv."""
-    root, names = tables[0].parent, some([table.name for table in tables])
-    roles = [ROLES.get(table.stem.lower(), "") for table in tables] if tables[1:] else ["train"]
-    if not all(roles):
-        raise ValueError(f"{root} has several tables ({names}); give one of them as data_root")
-    entries = [e for table, role in zip(tables, roles, strict=True) for e in _entries(table, role)]
-    if not entries:
-        raise ValueError(f"{names} in {root} lists no images")
-    parts: dict[str, list[Sample]] = defaultdict(list)
-    listed: dict[str, Entry] = {}
-    spellings: dict[str, Entry] = {}
-    # Sorted by path, so that sorting the sheet doesn't make another dataset.
-    for path, entry in sorted(zip(_find_files(root, entries), entries, strict=True)):
-        if (twin := listed.setdefault(path, entry)) is not entry:
-            raise ValueError(f"{path} is listed twice, in {twin.where} and {entry.where}")
-        if (other := spellings.setdefault(entry.label.casefold(), entry)).label != entry.label:
+    @property
+    def name(self) -> str:
+        return f"{self.file} (sheet {self.sheet})" if self.sheet else self.file
+
+    @property
+    def title(self) -> str:
+        """What may say that the whole table is one part of a split, as "train" does."""
+        return self.sheet or str(PurePosixPath(self.file).with_suffix(""))
+
+    def where(self, row: Row) -> str:
+        return f"{self.name}, line {row.line}"
+
+    def values(self, column: int) -> list[str]:
+        """A column's cells. Doubled and no-break spaces look like one space, and become one."""
+        cells = (row.cells[column] if column < len(row.cells) else "" for row in self.rows)
+        return [" ".join(cell.split()) for cell in cells]
+
+    @property
+    def other_columns(self) -> list[int]:
+        """The columns that aren't empty and aren't known to hold the files or the labels."""
+        known = (self.file_column, self.label_column)
+        return [c for c in range(len(self.headings)) if c not in known and any(self.values(c))]
+
+    @property
+    def lists_most_images(self) -> bool:
+        return len(self.rows) >= len(self.lookup.images) / 2
+
+    def headed(self, purpose: str) -> int | None:
+        """The column whose heading says that it has this purpose, if there is one."""
+        found = _headed(purpose, self.headings, range(len(self.headings)))
+        if len(found) > 1:
+            remedy = "set labels_from to one, or " if purpose == "label" else ""
             raise ValueError(
-                f"the labels {other.label!r} ({other.where}) and {entry.label!r} ({entry.where}) "
-                "differ only in letter case; spell them alike"
+                f"{self.name}: any of {[self.headings[c] for c in found]} could be the {purpose} "
+                f"column; {remedy}call exactly one of them {purpose!r}"
             )
-        parts[entry.role].append((path, entry.label))
-    classes = {label for samples in parts.values() for _, label in samples}
-    dataset = assemble("folder", root, dict(parts), classes, _unlisted(root, set(listed)))
-    return replace(dataset, labelled_by=names)
+        return found[0] if found else None
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """Each row's image. One that doesn't exist keeps its name, for `check_images` to report."""
+        if self.problem:
+            raise ValueError(self.problem)
+        return [self._path(row) for row in self.rows]
+
+    def _path(self, row: Row) -> str:
+        if any(row.cells[len(self.headings) :]):
+            raise ValueError(
+                f"{self.where(row)} has too many cells; put quotes around names with commas"
+            )
+        cell = self._cell(row, self.file_column, "file")
+        found = self.lookup.find(cell, self.file.rpartition("/")[0]) or [cell.replace("\\", "/")]
+        if len(found) > 1:  # the row's label or split may name the folder
+            hints = {*row.cells, *(parse(text)[0] for text in (self.title, *row.cells))} - {None}
+            votes = {
+                path: sum(bool({name, parse(name)[0]} & hints) for name in path.split("/")[:-1])
+                for path in found
+            }
+            most = max(votes.values())
+            found = [path for path in found if votes[path] == most]
+        if len(found) > 1:
+            raise ValueError(f"{self.where(row)}: {cell} could be {some(found)}; give its path")
+        return found[0]
+
+    def _cell(self, row: Row, column: int, purpose: str) -> str:
+        """A cell that must have a value."""
+        value = row.cells[column] if column < len(row.cells) else ""
+        if NO_VALUE.fullmatch(value):
+            raise ValueError(f"{self.where(row)} has no {purpose}: {row.cells}")
+        if "\n" in value:
+            raise ValueError(
+                f"{self.where(row)} has an unclosed quote or a line break in its {purpose}"
+            )
+        return value
+
+    def labels(self) -> list[str]:
+        assert self.label_column is not None
+        return [" ".join(self._cell(row, self.label_column, "label").split()) for row in self.rows]
 
 
-def has_header(table: Path) -> bool:
-    """Whether a table names a file column and a label column."""
-    return any(_header(table, rows) for rows in _readings(table))
-
-
-def _readings(table: Path) -> Iterator[Rows]:
-    """The table's non-empty rows under each delimiter in turn."""
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f'{table} is not UTF-8 text; save it as "CSV UTF-8"') from None
-    for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [normal(cell).strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise ValueError(f"{table}, line {reader.line_num}: {error}") from None
-        yield [(line, cells) for line, cells in rows if any(cells)]
-
-
-def _header(table: Path, rows: Rows) -> tuple[int, dict[str, int]] | None:
-    """The header's place among the rows, and the columns of file, label and perhaps split."""
-    for place, (line, cells) in enumerate(rows[:TOP]):
-        words = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-        matches = {
-            column: [i for i, word in enumerate(words) if word == column]
-            or [i for i, word in enumerate(words) if re.fullmatch(pattern, word)]
-            for column, pattern in HEADINGS.items()
-        }
-        if matches["file"] and matches["label"]:
-            for column, found in matches.items():
-                if len(found) > 1:
-                    raise ValueError(
-                        f"{table}, line {line}: any of {[cells[i] for i in found]} could be the "
-                        f"{column} column; call exactly one of them {column!r}"
-                    )
-            return place, {column: found[0] for column, found in matches.items() if found}
-    return None
-
-
-def _body(table: Path) -> tuple[Rows, dict[str, int], int]:
-    """The rows of data, their columns and the table's width."""
-    for rows in _readings(table):
-        if header := _header(table, rows):
-            place, columns = header
-            heading = rows[place][1]
-            return [row for row in rows[place + 1 :] if row[1] != heading], columns, len(heading)
-    # With no header that we know, two columns are still plain if one of them names images.
-    suffixes = tuple(Image.registered_extensions())
-    for rows in _readings(table):
-        for place, (_, cells) in enumerate(rows[:2]):
-            are_files = [cell.lower().endswith(suffixes) for cell in cells]
-            if sorted(are_files) == [False, True]:
-                columns = {"file": are_files.index(True), "label": are_files.index(False)}
-                return rows[place:], columns, 2
-    raise ValueError(f"{table} needs a header row with the columns file and label")
-
-
-def _entries(table: Path, default_role: str) -> Iterator[Entry]:
-    rows, columns, width = _body(table)
-    for line, cells in rows:
-        where = f"{table.name}, line {line}"
-        if any(cells[width:]):
-            raise ValueError(f"{where} has too many cells; put quotes around names with commas")
-        values = {column: cells[i] if i < len(cells) else "" for column, i in columns.items()}
-        for column, value in values.items():
-            if not value or "\n" in value:
-                problem = "has an unclosed quote or a line break in its" if value else "has no"
-                raise ValueError(f"{where} {problem} {column}: {cells}")
-        role = ROLES.get(values.get("split", default_role).lower())
-        if role is None:
-            raise ValueError(f"{where}: split must be train, val or test, got {values['split']!r}")
-        path = PurePosixPath(values["file"].replace("\\", "/"))
-        label = " ".join(values["label"].split())  # doubled and no-break spaces look like one
-        yield Entry(where, str(path), label, role)
-
-
-def _find_files(root: Path, entries: list[Entry]) -> Iterator[str]:
-    """Each entry's path. It may leave out leading folders or the suffix, if one image fits."""
+def read_tables(file: str, lookup: Lookup) -> list[Table]:
+    """The sheets of a file that list images. Their values show which column names the images."""
 
     @cache
-    def by_ending() -> dict[str, list[str]]:
-        endings = defaultdict(list)
-        for path in filter(is_image, walk(root, "")):
-            whole = PurePosixPath(normal(path).casefold())
-            for parts in {whole.parts, whole.with_suffix("").parts}:
-                for start in range(len(parts)):
-                    endings["/".join(parts[start:])].append(path)
-        return endings
+    def fit(cell: str) -> int:
+        """One point if the cell looks like an image's name, and one if it leads to an image."""
+        return has_image_suffix(cell) + bool(cell and lookup.find(cell, file.rpartition("/")[0]))
 
-    for entry in entries:
-        if (root / entry.file).is_file():
-            yield os.path.relpath(root / entry.file, root).replace(os.sep, "/")
+    tables = []
+    for sheet, rows, problem in read_sheets(lookup.root / file, fit):
+        names = defaultdict(set)
+        for column, cell in (pair for row in rows for pair in enumerate(row.cells) if fit(pair[1])):
+            names[column].add(cell)
+        if not names:
             continue
-        found = by_ending().get(entry.file.casefold(), [entry.file])  # check_images reports it
-        found = [p for p in found if ROLES.get(p.split("/")[0].lower()) == entry.role] or found
-        if len(found) > 1:
-            raise ValueError(f"{entry.where}: {entry.file} could be {some(found)}; give its path")
-        yield found[0]
+        most = max(map(len, names.values()))
+        columns = [column for column in sorted(names) if len(names[column]) > most / 2]
+        # Numbers in any column may equal the names of images, so whole file names come first.
+        whole = [column for column in columns if any(map(has_image_suffix, names[column]))]
+        columns = whole or columns
+        start = next(i for i, row in enumerate(rows) if names[columns[0]] & set(row.cells))
+        table = Table(file, sheet, *_header_and_body(rows, start), lookup, problem)
+        columns = _headed("file", table.headings, columns) or columns
+        table.file_column = columns[0]
+        if columns[1:]:
+            table.problem = f"{table.name} has several columns of images; call one of them 'file'"
+        # The numbers in a list of classes may equal images' names too, but no value repeats there.
+        repeats = any(len(set(table.values(c))) < len(table.rows) for c in table.other_columns)
+        are_numbers = all(map(str.isdecimal, names[table.file_column]))
+        is_class_list = are_numbers and table.other_columns and not repeats
+        if whole or (most >= len(table.rows) / 4 and not is_class_list):
+            tables.append(table)
+    return tables
 
 
-def _unlisted(root: Path, paths: set[str]) -> list[str]:
-    """Images that lie beside the listed ones and are not listed."""
-    known = set(map(normal, paths))
-    folders = sorted({PurePosixPath(path).parent for path in paths})
-    beside = (
-        str(f / name) for f in folders if (root / f).is_dir() for name in listing(root / f)[1]
-    )
-    return [path for path in beside if is_image(path) and normal(path) not in known]
+def _header_and_body(rows: list[Row], start: int) -> tuple[list[str], list[Row]]:
+    """The headings and the rows below them. `start` is the first row that names an image.
+
+    The header is the nearest row above it that has a heading for labels, or else the nearest that
+    is wider than a title.
+    """
+    width = len(rows[start].cells)
+    wide = [i for i in range(start) if sum(map(bool, rows[i].cells)) >= min(2, width)]
+    known = [i for i in wide if _headed("label", rows[i].cells, range(len(rows[i].cells)))]
+    if not wide:
+        return [f"column {number + 1}" for number in range(width)], rows[start:]
+    place = (known or wide)[-1]
+    header = rows[place].cells
+    headings = [cell or f"column {number + 1}" for number, cell in enumerate(header)]
+    return headings, [row for row in rows[place + 1 :] if row.cells != header]
+
+
+def _headed(purpose: str, headings: list[str], columns: Iterable[int]) -> list[int]:
+    """The columns whose heading is the purpose itself, or else one of its synonyms."""
+    words = {c: re.sub(r"[\W_]", "", headings[c].lower()) for c in columns if c < len(headings)}
+    return [c for c in words if words[c] == purpose] or [
+        c for c in words if re.fullmatch(HEADINGS[purpose], words[c])
+    ]

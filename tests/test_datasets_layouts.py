@@ -1,0 +1,281 @@
+"""A user's layout is read as they meant it, or the error says what is ambiguous."""
+
+import random
+import unicodedata
+import zipfile
+from itertools import product
+
+import pytest
+from image_trees import labelled, write_classes, write_images
+
+from spdlib.datasets import check_images, load_dataset
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+#: One labelled set: each image's name, class and role.
+IMAGES = [
+    (f"{number:03}.png", ["cat", "dog"][number % 2], "train" if number < 12 else "test")
+    for number in range(16)
+]
+TRUTH = {name: (label, role) for name, label, role in IMAGES}
+
+
+def load(root, **options):
+    return load_dataset("folder", root, **options)
+
+
+def understood(dataset):
+    splits = {role: labelled(dataset, role) for role in ("train", "test")}
+    return {p[-7:]: (label, role) for role in splits for p, label in splits[role].items()}
+
+
+def write_set(root, place, words=("train", "test")):
+    """Write the images to `place`, and return the fields of a table's row for each."""
+    rows = []
+    for name, label, role in IMAGES:
+        row = {"name": name, "label": label, "role": words[role == "test"], "id": int(name[:3])}
+        row["batch"] = f"batch{row['id'] // 2 % 2}"
+        row["path"] = place.format(**row)
+        write_images(root, row["path"])
+        rows.append(row)
+    return rows
+
+
+def write_table(file, header, row, rows):
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("\n".join([header, *(row.format(**r) for r in rows)]), encoding="utf-8")
+
+
+def write_xlsx(file, **sheets):
+    """The least that a workbook consists of. Numbers are stored as numbers."""
+    main = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
+    kinds = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+        return f"<c><v>{value}</v></c>"
+
+    def relationships(targets):
+        links = (f'<Relationship Id="{i}" Type="{kinds}/{k}" Target="{t}"/>' for i, k, t in targets)
+        return f"<Relationships>{''.join(links)}</Relationships>"
+
+    with zipfile.ZipFile(file, "w") as book:
+        book.writestr("_rels/.rels", relationships([("r", "officeDocument", "xl/workbook.xml")]))
+        links = [(name, "worksheet", f"worksheets/{name}.xml") for name in sheets]
+        book.writestr("xl/_rels/workbook.xml.rels", relationships(links))
+        names = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
+        index = f'<workbook {main} xmlns:r="{kinds}"><sheets>{names}</sheets></workbook>'
+        book.writestr("xl/workbook.xml", index)
+        for name, rows in sheets.items():
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            sheet = f"<worksheet {main}><sheetData>{data}</sheetData></worksheet>"
+            book.writestr(f"xl/worksheets/{name}.xml", sheet)
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        ("{role}/{label}/{name}", ("TrainImages", "TestImages")),
+        ("{role}/{role}/{label}/{name}", ("seg_train", "seg_test")),
+        ("{role}/images/{label}/{name}", ("1_training set", "2_testset")),
+        ("{role}/{label}/{name}", ("训练集", "测试集")),
+        ("{label}/{role}/{name}", ("train", "test")),
+        ("unzipped/{label}/{role}/{name}", ("Entrenamiento", "Prueba")),
+    ],
+)
+def test_split_folders_by_any_name_at_any_level(tmp_path, place, words):
+    write_set(tmp_path, place, words)
+    dataset = load(tmp_path)
+    check_images(dataset)
+    assert understood(dataset) == TRUTH
+    assert words[1] in dataset.summary()
+
+
+@pytest.mark.parametrize("place", ["{role}/{label}/{name}", "{label}/{role}/{name}"])
+def test_folders_that_hold_the_same_folders_are_ambiguous(tmp_path, place):
+    write_set(tmp_path, place, ("oppi", "koe"))
+    with pytest.raises(ValueError, match=r"ambiguous.*labels_from=1.*labels_from=2.*test_split"):
+        load(tmp_path)
+    assert understood(load(tmp_path, test_split="koe")) == TRUTH
+    level = 1 + place.startswith("{role}")
+    assert load(tmp_path, labels_from=level).classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("place", "header", "row"),
+    [
+        ("{role}/{name}", "file,label", "{path},{label}"),
+        ("{role}/{name}", "file,label", "{name},{label}"),
+        ("{role}/{label}/{name}", "id,class", "{id},{label}"),
+        ("images/{name}", "file,label,partition", "{name},{label},{role}"),
+        ("images/{name}", "Teil;Art;Bild", "{role};{label};{name}"),
+        ("{label}/{name}", "Bild,Teil", "{path},{role}"),
+        ("{batch}/{name}", ",image_id,label,usage", "{id},{id},{label},{role}"),
+    ],
+)
+def test_the_split_is_found_beside_a_table(tmp_path, place, header, row):
+    write_table(tmp_path / "labels.csv", header, row, write_set(tmp_path, place))
+    dataset = load(tmp_path)
+    check_images(dataset)
+    assert understood(dataset) == TRUTH
+
+
+@pytest.mark.parametrize(
+    ("place", "file", "header", "row"),
+    [
+        ("{label}/{name}", "meta/{}.txt", "", "{path}"),
+        ("images/{name}", "{}_list.txt", "", "{name} {label}"),
+        ("{role}/{name}", "{}/labels.csv", "file,label", "{name},{label}"),
+    ],
+)
+def test_a_list_for_each_split(tmp_path, place, file, header, row):
+    rows = write_set(tmp_path, place)
+    write_table(tmp_path / file.format("train"), header, row, rows[:12])
+    write_table(tmp_path / file.format("test"), header, row, rows[12:])
+    dataset = load(tmp_path)
+    check_images(dataset)
+    assert understood(dataset) == TRUTH
+
+
+@pytest.mark.parametrize(("heading", "words"), [("is_train", "10"), ("osa", ("oppi", "koe"))])
+def test_a_column_that_could_be_a_split_is_asked_about(tmp_path, heading, words):
+    rows = write_set(tmp_path, "{name}", words)
+    write_table(tmp_path / "a.csv", f"file,label,{heading}", "{name},{label},{role}", rows)
+    with pytest.raises(ValueError, match=f"test_split={heading}:{words[1]}"):
+        load(tmp_path)
+    assert understood(load(tmp_path, test_split=f"{heading}:{words[1]}")) == TRUTH
+    assert "seeded" in load(tmp_path, test_split="seeded").protocol
+
+
+def test_a_spreadsheet_overrules_batch_folders(tmp_path):
+    rows = write_set(tmp_path, "{batch}/{name}")
+    cells = [[row["id"], row["label"]] for row in rows]  # without the ids' leading zeros
+    header = ["image", "label"]
+    write_xlsx(tmp_path / "a.xlsx", Train=[header, *cells[:12]], Test=[header, *cells[12:]])
+    assert understood(load(tmp_path)) == TRUTH
+    write_xlsx(tmp_path / "a.xlsx", About=[["Cats, dogs"]], Kuvat=[["kuva", "laji"], *cells])
+    with pytest.raises(ValueError, match=r"ambiguous.*'laji'.*batch0, batch1.*labels_from"):
+        load(tmp_path)
+    for dataset in (load(tmp_path, labels_from="laji"), load(tmp_path / "a.xlsx")):
+        assert dataset.classes == ["cat", "dog"]
+        assert "Labels: from the column 'laji' of a.xlsx (sheet Kuvat)" in dataset.summary()
+
+
+@pytest.mark.parametrize("text", ["", "file,label", "file,note\n000.png,", "file,label\n000.png,"])
+def test_a_failed_export_of_labels_does_not_make_batches_classes(tmp_path, text):
+    write_set(tmp_path, "{batch}/{name}")
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(ValueError, match=r"labels\.csv.* no label"):
+        load(tmp_path)
+
+
+def test_a_table_that_contradicts_the_folders_is_ambiguous(tmp_path):
+    rows = write_set(tmp_path, "{label}/{name}")
+    rows[0]["label"] = "dog"
+    write_table(tmp_path / "predictions.csv", "file,label", "{path},{label}", rows)
+    with pytest.raises(ValueError, match=r"cat/000\.png 'dog'.*labels_from"):
+        load(tmp_path)
+    assert understood(load(tmp_path, labels_from="label"))["000.png"][0] == "dog"
+    assert understood(load(tmp_path, labels_from="1"))["000.png"][0] == "cat"
+
+
+def test_what_a_table_leaves_out_is_named(tmp_path):
+    rows = write_set(tmp_path, "{role}/{label}/{name}")
+    write_table(tmp_path / "train.csv", "file,label", "{name},{label}", rows[:12])
+    write_classes(tmp_path, "train/added later")
+    with pytest.warns(UserWarning, match=r"test/ \(4 files\), train/added later/ \(3 files\)$"):
+        check_images(load(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["cat", "Cat"], "'Cat' .* and 'cat' .* differ only"),
+        (["train/1", "train/2", "test/01", "test/2"], "'01' .* and '1' "),
+        (["cat", "dog", "test"], "lies in a folder called test"),
+        (["cat", "cat/test", "dog"], "lies in a folder called test"),
+        (["data/train/cat", "data/train/dog", "test/cat", "test/dog"], "test_split"),
+        (["cat", "dog", "more/cat", "more/dog"], "ambiguous"),
+        (["train/cat", "train/dog", "unsorted"], "ambiguous"),
+        (["train_cats", "train_dogs", "test_cats", "test_dogs"], "no class folders"),
+    ],
+)
+def test_doubtful_folders_are_refused(tmp_path, folders, message):
+    write_classes(tmp_path, *folders)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["test tube", "train station"],
+        ["valid", "invalid"],
+        ["cat/images", "dog/images"],
+        ["cat/siamese", "cat/tabby", "dog/pug", "dog/husky"],
+        ["A+", "A-", "A"],
+    ],
+)
+def test_ordinary_folders_need_no_parameter(tmp_path, folders):
+    write_classes(tmp_path, *folders)
+    (tmp_path / "README.txt").write_text("Look at 0.png\nfirst.")
+    (tmp_path / "classes.csv").write_text("id,label\n0,a\n1,b")
+    (tmp_path / "notes.csv").write_text("café,crème\n1,2", encoding="cp1252")
+    dataset = load(tmp_path)
+    assert dataset.classes == sorted({folder.split("/")[0] for folder in folders})
+    assert {"classes.csv", "notes.csv"} <= set(dataset.skipped)
+
+
+def test_a_hidden_folder_of_images_is_named(tmp_path):
+    write_classes(tmp_path, "9mm", "12 gauge", ".308")
+    with pytest.warns(UserWarning, match=r"\.308/ \(hidden\)$"):
+        check_images(load(tmp_path))
+
+
+def test_a_class_name_in_another_unicode_form(tmp_path):
+    write_classes(tmp_path, "crème", "b", "c")
+    names = [unicodedata.normalize("NFD", "crème"), "b"]
+    assert load(tmp_path, classes=names).classes == ["b", "crème"]
+
+
+@pytest.mark.parametrize("options", [{"labels_from": "species"}, {"test_split": "later"}])
+def test_a_parameter_that_fits_nothing_is_refused(tmp_path, options):
+    write_set(tmp_path, "{role}/{label}/{name}")
+    with pytest.raises(ValueError, match="".join(f"{k}={v}" for k, v in options.items())):
+        load(tmp_path, **options)
+
+
+PLACES = ["", "{batch}/", "{label}/", "{role}/", "{role}/{label}/", "{label}/{role}/"]
+PLACES += ["{role}/{batch}/", "{role}/{batch}/{label}/", "{batch}/{role}/{label}/"]
+KNOWN_WORDS = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_layout_gives_the_same_set_or_an_error(tmp_path, seed):
+    draw, read = random.Random(seed), 0
+    for attempt, (place, wrapper) in enumerate(product(PLACES * 3, ["", "data/"])):
+        root = tmp_path / str(attempt)
+        # Flat folders with names of no meaning are batches, for all that anyone can tell.
+        in_folders = "{role}" in place
+        unknown = [("oppi", "koe"), ("0", "1")] if "{label}" in place or not in_folders else []
+        words = draw.choice(KNOWN_WORDS + unknown)
+        rows = write_set(root, wrapper + place + "{name}", words)
+        columns = {draw.choice(["file", "kuva"]): draw.choice(["{path}", "{name}", "{id}"])}
+        if "{label}" not in place or draw.random() < 0.5:
+            columns[draw.choice(["label", "laji"])] = "{label}"
+        if not in_folders or draw.random() < 0.3:
+            columns[draw.choice(["split", "osa"])] = "{role}"
+        if len(columns) > 1:
+            headings, delimiter = draw.sample(list(columns), len(columns)), draw.choice(",;\t")
+            row = delimiter.join(columns[heading] for heading in headings)
+            file = root / draw.choice(["labels.csv", "meta/table.tsv"])
+            write_table(file, delimiter.join(headings), row, draw.sample(rows, len(rows)))
+        try:
+            dataset = load(root)
+        except ValueError as error:
+            assert "labels_from" in str(error) or "test_split" in str(error), root
+        else:
+            assert understood(dataset) == TRUTH, (root, dataset.summary())
+            read += 1
+    assert read > 15
