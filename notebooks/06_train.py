@@ -20,11 +20,12 @@
 #
 # ```sh
 # papermill notebooks/06_train.ipynb build/mine.ipynb -p dataset folder -p data_root my_images \
-#     -p head isice -p dim 64 -p head_options '{"sparsity": 0.02}' -p freeze_backbone True
+#     -p head isice -p dim 64 -p head_options '{"sparsity": 0.02}' -p fit probe
 # ```
 #
-# As it stands, the notebook fine-tunes a ResNet-18 on the built-in image patches. Set
-# `freeze_backbone = True` to train the head alone, which takes seconds on a laptop.
+# As it stands, the notebook fine-tunes a ResNet-18 on the built-in image patches for 100 epochs,
+# which takes half an hour without a GPU. Set `fit = "probe"` to solve for the classifier in closed
+# form on the frozen backbone, which takes seconds on a laptop.
 
 # %% tags=["parameters"]
 dataset = "demo"  # or folder, mit, birds, aircraft, cars, dtd, inaturalist, mini_imagenet, ...
@@ -32,6 +33,8 @@ data_root = None  # the dataset's folder or the one above it
 classes = None  # a list of the class names to keep
 protocol = None  # "official" or "paper"
 val_fraction = None  # score this share of the training images instead of the test images
+labels_from = None  # needed only if an error says that your folder can be read in two ways
+test_split = None  # likewise
 
 backbone = "resnet18"
 pretrained = True
@@ -39,6 +42,11 @@ freeze_backbone = False
 head = "isice"  # a name from spdlib.list_heads(), or "my_file.py:MyHead"
 head_options = {}
 dim = "auto"  # the width that is pooled; None pools the backbone's own channels
+sources = None  # any of "last,previous,token": the last stage, the one before, a ViT's class token
+
+fit = "gradient"  # or "probe", which needs none of the gradient settings below
+penalty = None  # the probe's ridge penalty; None chooses it on held-out images
+start_from = None  # a finished run's folder, at which the gradient steps begin
 
 # None takes the recipe's value.
 image_size = None
@@ -66,14 +74,17 @@ from matplotlib.ticker import MaxNLocator
 
 from spdlib.notebook import check_parameters
 from spdlib.report import head_colour, head_label, literal, use_style
-from spdlib.saved import read_result
+from spdlib.store import read_result
 from spdlib.training import RunConfig, train
 
 check_parameters()
 config = RunConfig(**{name: globals()[name] for name in RunConfig.model_fields})
 data = config.load_dataset()
-print(f"{len(data.classes)} classes, {len(data.train):,} + {len(data.test):,} images")
-print(config.recipe)
+print(data.summary())
+if fit == "gradient":
+    print(config.resolved().recipe)
+if ignored := config.ignored():
+    print(f"With this fit and head, these have no effect: {', '.join(ignored)}.")
 
 # %% [markdown]
 # ## Train
@@ -90,36 +101,49 @@ print(folder)
 # %% [markdown]
 # ## Scores
 #
-# The score to quote is the last epoch's. The iSICE authors' script keeps the epoch that does best
-# on the test images, which flatters the model, and then averages the logits of each image and its
-# mirror. Those scores are here to compare with published ones.
+# A probe has one score. After gradient steps, the score to quote is the last epoch's.
+# The iSICE authors' script keeps the epoch that does best on the test images, which flatters the
+# model, and then averages the logits of each image and its mirror.
+# Those scores are here to compare with published ones.
 
 # %%
-print(f"{dataset}{' (a sample)' if result['is_sample'] else ''}: {result['protocol']}\n")
-print(f"{'':40}top-1  top-5")
-for label, suffix in {
+rows = {
     "Last epoch": "",
     "Last epoch, flip-averaged": "_flip",
     f"Best epoch on test ({result['best_epoch']})": "_best_on_test",
     "Best epoch on test, flip-averaged": "_best_on_test_flip",
-}.items():
+}
+if fit == "probe":
+    rows = {f"Probe, penalty {result['penalty']:g}": ""}
+print(f"{data.name}{' (a sample)' if result['is_sample'] else ''}: {result['protocol']}\n")
+print(f"{'':40}top-1  top-5")
+for label, suffix in rows.items():
     print(f"{label:40}{result['top1' + suffix]:5.1f}  {result['top5' + suffix]:5.1f}")
 
+
 # %%
-use_style()
-history = {key: [epoch[key] for epoch in result["history"]] for key in result["history"][0]}
-scored = "test" if val_fraction is None else "held out"
-figure, (loss, accuracy) = plt.subplots(1, 2, figsize=(8, 3))
-for axes, key, label, style in [
-    (loss, "train_loss", "training", ".--"),
-    (loss, "test_loss", scored, ".-"),
-    (accuracy, "top5", "top-5", ".--"),
-    (accuracy, "top1", "top-1", ".-"),
-]:
-    axes.plot(history["epoch"], history[key], style, color=head_colour(head), label=label)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.legend()
-loss.set(xlabel="Epoch", ylabel="Loss")
-accuracy.set(xlabel="Epoch", ylabel=f"Accuracy, {scored} (%)")
-figure.suptitle(literal(f"{head_label(head)} on {result['backbone']['tag']}, {dataset}"))
-plt.show()
+def plot_history(result):
+    history = {key: [epoch[key] for epoch in result["history"]] for key in result["history"][0]}
+    ran = result["config"]
+    scored = "test" if ran["val_fraction"] is None else "held out"
+    figure, (loss, accuracy) = plt.subplots(1, 2, figsize=(8, 3))
+    for axes, key, label, style in [
+        (loss, "train_loss", "training", ".--"),
+        (loss, "test_loss", scored, ".-"),
+        (accuracy, "top5", "top-5", ".--"),
+        (accuracy, "top1", "top-1", ".-"),
+    ]:
+        colour = head_colour(ran["head"])
+        axes.plot(history["epoch"], history[key], style, color=colour, label=label)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.legend()
+    loss.set(xlabel="Epoch", ylabel="Loss")
+    accuracy.set(xlabel="Epoch", ylabel=f"Accuracy, {scored} (%)")
+    title = f"{head_label(ran['head'])} on {result['backbone']['tag']}, {ran['dataset']}"
+    figure.suptitle(literal(title))
+    plt.show()
+
+
+if result["history"]:
+    use_style()
+    plot_history(result)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spdlib.export import export_onnx
     from spdlib.heads import Pooling, create_head, list_heads, register_head
-    from spdlib.inference import load_model, predict
+    from spdlib.inference import embed, load_model, predict
     from spdlib.model import create_model
 
 __version__ = "0.1.0"
@@ -14,6 +14,7 @@ __all__ = [
     "Pooling",
     "create_head",
     "create_model",
+    "embed",
     "export_onnx",
     "list_heads",
     "load_model",
@@ -24,6 +25,7 @@ __all__ = [
 # Imported on first use: the heads need no timm, and the datasets and tables no torch.
 _MODULES = {
     "create_model": "model",
+    "embed": "inference",
     "export_onnx": "export",
     "load_model": "inference",
     "predict": "inference",

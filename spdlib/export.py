@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from spdlib.heads import head_class, list_heads
+from spdlib.heads import Pooling, head_class, list_heads
 from spdlib.heads.options import Size, checked
 from spdlib.model import Model
 
@@ -34,9 +34,10 @@ def export_onnx(model: Model, path: str | Path, image_size: int | None = None) -
     if not path.parent.is_dir():
         raise FileNotFoundError(f"can't write {path}: the folder {path.parent} does not exist")
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
-    images = torch.randn(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+    shape = 3, len(model.backbone.mean), size, size
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     expected = model(images)
-    kind = type(model.head.pooling)
+    kind = next(type(module) for module in model.head.modules() if isinstance(module, Pooling))
     head = next((name for name in list_heads() if head_class(name) is kind), kind.__name__)
     refusal = (
         f"the head {head!r} can't be exported to ONNX with this backbone and these options; "

@@ -2,23 +2,23 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from spdlib.backbone import create_backbone
-from spdlib.datasets.images import open_image
-from spdlib.datasets.transforms import make_transform
-from spdlib.heads import create_head, head_class, head_settings, list_heads
-from spdlib.model import Model
-from spdlib.store import read_spec
+from spdlib.datasets.catalog import record_of
+from spdlib.heads import head_class, head_settings, list_heads
+from spdlib.model import Model, build_head
+from spdlib.preprocessing import Preprocessing
+from spdlib.store import read_spec, read_weights
+
+Paths = str | os.PathLike | Iterable[str | os.PathLike]
 
 #: The most that a model.json may ask for. Other sizes must match the weights beside it.
 LIMITS = {"image_size": 2048, "iterations": 1000, "degree": 100}
@@ -30,22 +30,20 @@ class TrainedModel(Model):
     """A run's model, which also knows its `classes` and how to `preprocess` an image file."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        layers = head_class(spec["head"]).layers
-        backbone = create_backbone(spec["backbone"], False, spec["image_size"], layers)
-        head = create_head(spec["head"], backbone.out_channels, spec["dim"], **spec["head_options"])
-        super().__init__(backbone, head, len(spec["classes"]))
-        # The run's own, whatever a later timm says of this backbone.
+        shape = spec["image_size"], head_class(spec["head"]).layers, spec["sources"]
+        backbone = create_backbone(spec["backbone"], False, *shape, late_norm=spec["late_norm"])
+        super().__init__(backbone, build_head(spec, backbone.channels), len(spec["classes"]))
+        # These are the run's own, whatever a later timm says of this backbone.
         backbone.mean, backbone.std = tuple(spec["mean"]), tuple(spec["std"])
         self.spec = spec
         self.classes: list[str] = spec["classes"]
         self.image_size: int = spec["image_size"]
-        self.transform = make_transform(
-            spec["dataset"], self.image_size, backbone.mean, backbone.std, train=False
-        )
+        self.preprocessing = Preprocessing(spec)
 
     def preprocess(self, path: str | os.PathLike) -> Tensor:
         """An image file as the run saw its test images: (3, image_size, image_size)."""
-        return self.transform(open_image(Path(path).expanduser()))
+        pixels = self.preprocessing.pixels(Path(path).expanduser())
+        return self.preprocessing.normalise(pixels.contiguous())
 
 
 class Predictions(NamedTuple):
@@ -56,7 +54,7 @@ class Predictions(NamedTuple):
 
 
 def load_model(run_folder: str | Path, head: str | None = None) -> TrainedModel:
-    """The run's model after its last epoch, on the CPU and in evaluation mode.
+    """A finished run's model, on the CPU and in evaluation mode.
 
     Nothing in the folder is executed. A head from a user's file is code, so the caller must name
     it: `head="my_file.py:MyHead"`.
@@ -70,7 +68,7 @@ def load_model(run_folder: str | Path, head: str | None = None) -> TrainedModel:
             f"{folder} was trained with the head {spec['head']!r}, which is not part of spdlib; "
             'if you trust its code, register it or pass head="my_file.py:MyHead"'
         )
-    weights = _read(folder / "backbone.safetensors") | _read(folder / "head.safetensors")
+    weights = read_weights(folder)
     try:
         _check_spec(spec)
         # First without memory, so that a small folder can't ask for a huge model. A constructor
@@ -87,32 +85,40 @@ def load_model(run_folder: str | Path, head: str | None = None) -> TrainedModel:
 
 
 @torch.no_grad()
-def predict(
-    model: TrainedModel, paths: str | os.PathLike | Iterable[str | os.PathLike]
-) -> Predictions:
+def predict(model: TrainedModel, paths: Paths) -> Predictions:
     """Classify one image file or several, a few at a time, on the model's device."""
+    _check_model(model, "predict")
+    probabilities = _apply(lambda x: model(x).float().softmax(1), len(model.classes), model, paths)
+    return Predictions([model.classes[i] for i in probabilities.argmax(1).tolist()], probabilities)
+
+
+@torch.no_grad()
+def embed(model: TrainedModel, paths: Paths) -> Tensor:
+    """The vectors that the classifier is given, as float32 (images, features) on the CPU."""
+    _check_model(model, "embed")
+    return _apply(lambda x: model.head(model.backbone(x)), model.head.out_features, model, paths)
+
+
+def _check_model(model: Any, function: str) -> None:
     if not isinstance(model, TrainedModel):
-        raise TypeError(f"predict needs a model from load_model, got {type(model).__name__}")
+        raise TypeError(f"{function} needs a model from load_model, got {type(model).__name__}")
     if model.training:
         raise ValueError("the model is in training mode; call model.eval() first")
+
+
+def _apply(
+    function: Callable[[Tensor], Tensor], width: int, model: TrainedModel, paths: Paths
+) -> Tensor:
+    """`function` of the preprocessed images, batch by batch: (images, width)."""
     files = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     step = max(1, _BATCH_PIXELS // model.image_size**2)
-    probabilities = torch.empty(len(files), len(model.classes))
+    rows = torch.empty(len(files), width)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(files), step):
             images = torch.stack(list(pool.map(model.preprocess, files[start : start + step])))
             images = images.to(model.classifier.weight, memory_format=torch.channels_last)
-            probabilities[start : start + step] = model(images).float().softmax(1)
-    return Predictions([model.classes[i] for i in probabilities.argmax(1).tolist()], probabilities)
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing; copy the whole run folder")
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+            rows[start : start + step] = function(images)
+    return rows
 
 
 def _check_spec(spec: dict[str, Any]) -> None:
@@ -126,6 +132,7 @@ def _check_spec(spec: dict[str, Any]) -> None:
             raise ValueError(f"{name} must be three finite numbers above {least}")
     if not isinstance(spec["image_size"], int):
         raise ValueError("image_size must be an integer")
+    record_of(spec["dataset"])
     dim, options = head_settings(spec["head"], spec["dim"], **spec["head_options"])
     for name, value in (options | {"dim": dim, "image_size": spec["image_size"]}).items():
         if isinstance(value, int) and value > (limit := LIMITS.get(name, MAX_SIZE)):

@@ -3,6 +3,7 @@
 docs/training.md describes a folder's files. Reading results does not import torch.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -31,6 +32,11 @@ _SPEC_OF_FORMAT_1 = {
     "decoding": None,
 }
 _CONFIG_OF_FORMAT_1 = {"fit": "gradient", "sources": ["last"], "penalty": None, "start_from": None}
+
+
+def digest(value: Any) -> str:
+    """Twelve hexadecimal digits that identify a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def is_finished(run_folder: Path) -> bool:
@@ -70,7 +76,7 @@ def read_weights(run_folder: Path) -> dict[str, Any]:
     """The state dict of a run's whole model."""
     from safetensors.torch import load_file
 
-    weights = {}
+    weights: dict[str, Any] = {}
     for path in (run_folder / "backbone.safetensors", run_folder / "head.safetensors"):
         if not path.is_file():
             raise FileNotFoundError(f"{path} is missing; copy the whole run folder")

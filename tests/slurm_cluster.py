@@ -15,7 +15,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-
 from spdlib.training.files import read_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -119,7 +119,7 @@ def test_missing_weights_stop_the_build(monkeypatch):
         ({"backbone": None}, "backbone must be"),
         ({"backbone": "densenet121", "head": "hihca"}, "can't stack 2 layers"),
         ({"backbone": "resnet50", "sparsty": 1}, "no option 'sparsty'"),
-        ({"backbone": "resnet50", "num_classes": 0}, "num_classes must be"),
+        ({"backbone": "resnet50", "num_classes": -1}, "num_classes must be"),
         ({"backbone": "resnet50", "pretrained": "false"}, "pretrained must be"),
     ],
 )

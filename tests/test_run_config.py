@@ -81,8 +81,11 @@ def test_whatever_changes_the_result_changes_the_id(identify, tmp_path):
         "freeze_batch_norm": True,
         "amp": False,
         "seed": 1,
+        "fit": "probe",
+        "sources": "last,previous",
     }
-    others = {"dataset", "protocol", "device", "workers", "compile", "runs_dir"}
+    tested_elsewhere = {"penalty", "start_from", "labels_from", "test_split"}
+    others = tested_elsewhere | {"dataset", "protocol", "device", "workers", "compile", "runs_dir"}
     assert changes.keys() | others == RunConfig.model_fields.keys()
     hashes = {identify(**{name: value})[-12:] for name, value in changes.items()}
     assert len(hashes | {identify()[-12:]}) == len(changes) + 1

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
 from spdlib import load_model
+from spdlib.datasets import DATASETS
 from spdlib.heads import create_head
 from spdlib.model import Model, create_model
+from spdlib.preprocessing import Preprocessing
 from spdlib.store import read_spec
 from spdlib.training import RunConfig, train
 from spdlib.training.batches import Feed, Images, epoch_steps
@@ -80,8 +83,10 @@ def own(tmp_path):
 def make_trainer(config):
     machine, dataset = set_up(config), config.load_dataset()
     model = create_model(config.backbone, config.head, 3, False, dim=8, **config.head_options)
+    spec = {"dataset": "folder", "image_size": 64, "mean": [0.5] * 3, "std": [0.25] * 3}
+    preprocessing = Preprocessing(spec | {"min_side": None, "decoding": None})
     feeds = [
-        Feed(Images(dataset, split, 64, train=train), machine, [0.5] * 3, [0.25] * 3)
+        Feed(Images(dataset.root, split, preprocessing, train=train), machine)
         for split, train in ((dataset.train, True), (dataset.test, False))
     ]
     return Trainer(model, config, machine, *feeds)
@@ -230,22 +235,26 @@ def test_cached_features_are_the_backbones_and_are_computed_once(tiny, monkeypat
     monkeypatch.delattr("timm.create_model")
     config = tiny(freeze_backbone=True, head="gap", val_fraction=0.25)
     second, dataset = train(config), config.load_dataset()
-    assert (second / "backbone.safetensors").samefile(first / "backbone.safetensors")
-
-    held_out = FeatureCache(config, set_up(config)).splits(dataset)[1]
+    cache, preprocessing = (
+        FeatureCache(config.resolved(), set_up(config)),
+        Preprocessing(read_spec(second)),
+    )
+    (held_out,) = cache.splits(dataset, [dataset.test], preprocessing, ["last"], mirror=True)
     inputs = pixels(dataset, dataset.test, read_spec(second))
     for draw, view in enumerate([inputs, inputs.flip(-1)]):
         stored = torch.stack([held_out[index, draw][0] for index in range(3)]).permute(0, 3, 1, 2)
         torch.testing.assert_close(stored.float(), backbone(view), atol=1e-4, rtol=2e-3)
 
-    os.truncate(held_out.path, 100)
-    with pytest.raises(ValueError, match=f"{held_out.path.name} is damaged"):
+    shard = next(cache.folder.rglob("*.float16"))
+    os.truncate(shard, 100)
+    with pytest.raises(ValueError, match=f"{shard.name} is damaged"):
         train(tiny(freeze_backbone=True, epochs=1))
 
 
 def test_a_frozen_backbone_without_the_cache_stays_as_it_was(tiny, monkeypatch):
     cached = weights_of(train(tiny(freeze_backbone=True, epochs=1)))
-    monkeypatch.setattr("spdlib.datasets.transforms.is_cacheable", lambda name: False)
+    cropped = DATASETS["imagenet100"].view
+    monkeypatch.setitem(DATASETS, "folder", replace(DATASETS["folder"], view=cropped))
     monkeypatch.delattr(FeatureCache, "splits")
     direct = weights_of(train(tiny(freeze_backbone=True)))
     assert all(direct[name].equal(cached[name]) for name in cached if name.startswith("backbone."))

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torchvision.transforms import v2
 
-from spdlib.datasets.images import open_image
-from spdlib.datasets.transforms import make_transform
 from spdlib.training import RunConfig
 
 # One import of timm serves every child, and none inherits this process's threads or CUDA state.
@@ -48,10 +47,11 @@ def tiny_config(images, runs_dir, **changes):
 
 
 def pixels(dataset, split, spec):
-    transform = make_transform(
-        dataset.name, spec["image_size"], spec["mean"], spec["std"], train=False
-    )
-    return torch.stack([transform(open_image(dataset.root / path)) for path in split.paths])
+    """The images as plain torchvision gives them, which spdlib's own path must match."""
+    size = spec["image_size"]
+    floats = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(spec["mean"], spec["std"])]
+    transform = v2.Compose([v2.PILToTensor(), v2.Resize((size, size)), *floats])
+    return torch.stack([transform(Image.open(dataset.root / path)) for path in split.paths])
 
 
 def result_of(folder):

@@ -5,7 +5,8 @@ testing it is 1 for the mirror image and 0 otherwise. So what a step sees depend
 the epoch alone, not on loader workers, on other processes or on whether the run was resumed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from spdlib.datasets import Dataset, Split
+from spdlib.backbone import Features
+from spdlib.datasets import Split
 from spdlib.datasets.images import LabelledImages
+from spdlib.preprocessing import Preprocessing
 from spdlib.training.machine import Machine
 
 Key = tuple[int, int]
@@ -41,15 +44,12 @@ def epoch_steps(
 class Images:
     """Key -> (bytes (H, W, 3), label). Bytes cross to the GPU four times faster than floats."""
 
-    def __init__(self, dataset: Dataset, split: Split, image_size: int, *, train: bool) -> None:
-        # torchvision takes a second to import, which listing runs should not cost.
-        from torchvision.transforms import v2
-
-        from spdlib.datasets.transforms import make_view
-
-        view = v2.Compose([v2.PILToTensor(), make_view(dataset.name, image_size, train=train)])
-        self.images = LabelledImages(dataset.root, split, view)
-        self.train = train
+    def __init__(
+        self, root: Path, split: Split, preprocessing: Preprocessing, *, train: bool
+    ) -> None:
+        decoding = {"min_side": preprocessing.min_side, "decoding": preprocessing.decoding}
+        self.images = LabelledImages(root, split, preprocessing.view(train=train), **decoding)
+        self.preprocessing, self.train = preprocessing, train
 
     def __len__(self) -> int:
         return len(self.images)
@@ -67,16 +67,13 @@ class Images:
 class Feed:
     """Lists of keys -> batches on the device: channels-last float32 (B, C, H, W), and labels.
 
-    `source` is `Images`, with the backbone's `mean` and `std`, or cached features, without.
+    `source` is `Images`, which are normalised here, or stored features.
     """
 
-    def __init__(
-        self, source: Any, machine: Machine, mean: Sequence[float] = (), std: Sequence[float] = ()
-    ) -> None:
-        self.size = len(source)
-        self.device = machine.device
-        self.mean = 255 * torch.tensor(mean, device=self.device)
-        self.std = 255 * torch.tensor(std, device=self.device)
+    def __init__(self, source: Any, machine: Machine) -> None:
+        self.size, self.device = len(source), machine.device
+        is_image = isinstance(source, Images)
+        self.to_float = source.preprocessing.normalise if is_image else Tensor.float
         self.batches: list[list[Key]] = []  # refilled in place, so that the workers live on
         self.loader = DataLoader(
             source,
@@ -87,13 +84,15 @@ class Feed:
             generator=torch.Generator(),  # or it would draw from the model's generator
         )
 
-    def __call__(self, batches: list[list[Key]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def __call__(self, batches: list[list[Key]]) -> Iterator[tuple[Any, Tensor]]:
         self.batches[:] = batches
         for inputs, labels in self.loader:
-            inputs = inputs.to(self.device, non_blocking=True).float()
-            if len(self.mean):
-                inputs.sub_(self.mean).div_(self.std)
-            yield inputs.permute(0, 3, 1, 2), labels.to(self.device, non_blocking=True)
+            yield self._on_device(inputs), labels.to(self.device, non_blocking=True)
+
+    def _on_device(self, inputs: Features) -> Any:
+        if isinstance(inputs, dict):
+            return {source: self._on_device(x) for source, x in inputs.items()}
+        return self.to_float(inputs.to(self.device, non_blocking=True).permute(0, 3, 1, 2))
 
 
 def scoring_batches(indices: range, batch_size: int, *, mirror: bool) -> list[list[Key]]:

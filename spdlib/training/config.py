@@ -1,20 +1,18 @@
-"""A run's parameters, the recipe that fills those left unset, and the run's id."""
+"""A run's parameters, and the recipe that fills those left unset."""
 
-import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from spdlib.backbone import weight_tag
+from spdlib.backbone import SOURCES, outline, weight_tag
 from spdlib.datasets import DATASETS, Dataset, load_dataset
-from spdlib.heads import head_class, head_settings, head_source
-
-#: Raise this when a change to spdlib changes what a run computes: every run then gets a new id.
-NUMERICS_VERSION = 1
+from spdlib.heads import create_head, head_settings, list_heads
+from spdlib.store import digest, is_finished, read_result  # noqa: F401
 
 _Size = Annotated[int, Field(ge=1)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -41,7 +39,15 @@ RESNET = Recipe(1.2e-4, 5.0, 1e-4, 1e-4, 50)
 MODERN = Recipe(5e-5, 1.0, 0.05, 0.05, 50)
 FROM_SCRATCH = Recipe(1e-2, 1.0, 1e-4, 1e-4, 50, milestones=(15, 30, 45))
 FROZEN = Recipe(1e-2, 1.0, 1e-4, 1e-4, 32, epochs=10)
-IMAGE_SIZES = {"demo": 128, "folder": 224, "mini_imagenet": 224, "imagenet100": 224}
+# The rate is for steps that begin at a finished run; docs/training.md says how it was chosen.
+CONTINUED = Recipe(1e-5, 1.0, 1e-4, 1e-4, 32, epochs=10)
+
+#: The parameters that a probe has no use for.
+GRADIENT_ONLY = {field.name for field in fields(Recipe)} - {"image_size"}
+GRADIENT_ONLY |= {"accumulation_steps", "freeze_batch_norm", "amp", "compile"}
+#: The parameters that select a run's images.
+SELECTION = ("data_root", "classes", "protocol", "val_fraction", "labels_from", "test_split")
+_ARCHITECTURE = ("head", "backbone", "pretrained", "head_options", "dim", "sources", "image_size")
 
 
 class RunConfig(BaseModel):
@@ -54,6 +60,8 @@ class RunConfig(BaseModel):
     classes: list[str] | None = None
     protocol: str | None = None
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    labels_from: int | str | None = None
+    test_split: int | str | None = None
 
     backbone: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "resnet18"
     pretrained: bool = True
@@ -61,6 +69,11 @@ class RunConfig(BaseModel):
     head: str = "isice"
     head_options: dict[str, Any] = {}
     dim: Any = "auto"  # checked with the head's options
+    sources: tuple[Literal["last", "previous", "token"], ...] | None = None
+
+    fit: Literal["gradient", "probe"] = "gradient"
+    penalty: _Rate | None = None
+    start_from: Path | None = None
 
     # None: from the recipe.
     image_size: Annotated[int, Field(ge=32)] | None = None
@@ -90,8 +103,10 @@ class RunConfig(BaseModel):
         name = str(info.field_name)
         if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
             raise ValueError("this is not a True/False setting")
-        if name in ("data_root", "runs_dir") and value is not None:
+        if name in ("data_root", "runs_dir", "start_from") and value is not None:
             return str(Path(str(value)).expanduser())
+        if name == "sources" and isinstance(value, str):
+            return re.findall(r"\w+", value)
         if name in ("head_options", "classes", "milestones") and isinstance(value, str):
             try:
                 return json.loads(value)
@@ -113,15 +128,19 @@ class RunConfig(BaseModel):
             raise ValueError(f"unknown dataset {self.dataset!r}; choose from {', '.join(DATASETS)}")
         if "dim" in self.head_options:
             raise ValueError("dim is a parameter of its own, not one of head_options")
+        if self.fit == "probe" and self.start_from:
+            raise ValueError('start_from is for fit="gradient": a probe has no starting point')
+        if self.sources is not None and not self.sources:
+            raise ValueError(f"sources must name at least one of {', '.join(SOURCES)}")
         head_settings(self.head, self.dim, **self.head_options)
         return self
 
     @property
     def recipe(self) -> Recipe:
         """The given settings, and the recipe's for those that are None."""
-        if self.freeze_backbone:
-            epochs = self.epochs or FROZEN.epochs
-            base = replace(FROZEN, milestones=(round(0.8 * epochs),))
+        if self.start_from or self.freeze_backbone:
+            base = CONTINUED if self.start_from else FROZEN
+            base = replace(base, milestones=(round(0.8 * (self.epochs or base.epochs)),))
         elif not self.pretrained:
             rate = 1e-3 if self.head == "isqrt_cov" else FROM_SCRATCH.learning_rate
             base = replace(FROM_SCRATCH, learning_rate=rate)
@@ -129,43 +148,81 @@ class RunConfig(BaseModel):
             base = VGG
         else:
             base = RESNET if re.search("resne[xs]?t", self.backbone) else MODERN
-        base = replace(base, image_size=IMAGE_SIZES.get(self.dataset, base.image_size))
+        base = replace(base, image_size=DATASETS[self.dataset].image_size)
         given = {field.name: getattr(self, field.name) for field in fields(Recipe)}
         recipe = replace(base, **{k: v for k, v in given.items() if v is not None})
         reached = sorted(epoch for epoch in recipe.milestones if epoch < recipe.epochs)
         return replace(recipe, milestones=tuple(reached))
 
     def resolved(self) -> Self:
-        """The same run with nothing left to defaults: recipe, weight tag, width and options."""
-        dim, options = head_settings(self.head, self.dim, **self.head_options)
-        spelt_out = {"backbone": weight_tag(self.backbone), "dim": dim, "head_options": options}
-        return self.model_copy(update=asdict(self.recipe) | spelt_out)
+        """The same run with nothing left to defaults, and with `ignored` ones back at theirs."""
+        config = self._inheriting()
+        dim, options = head_settings(config.head, config.dim, **config.head_options)
+        tag = weight_tag(config.backbone)
+        sources = config.sources or ["last"]
+        if config.fit == "probe" and not config.sources and "token" in outline(tag).sources:
+            sources = ["last", "token"]
+        update = {"backbone": tag, "dim": dim, "head_options": options, **asdict(config.recipe)}
+        update["sources"] = tuple(source for source in SOURCES if source in sources)
+        update["freeze_backbone"] = config.freeze_backbone or config.fit == "probe"
+        return config.model_copy(update=update | {name: _default(name) for name in config._idle()})
+
+    def ignored(self) -> list[str]:
+        """The parameters that were given a value which has no effect on this run."""
+        return sorted(name for name in self._idle() if getattr(self, name) != _default(name))
+
+    def has_random_parts(self) -> bool:
+        """Whether a probe depends on the seed, through a random backbone, sketch or codebook."""
+        dim = head_settings(self.head, self.dim, **self.head_options)[0]
+        with torch.random.fork_rng(devices=[]):
+            before = torch.get_rng_state()
+            create_head(self.head, dim or 64, None, **self.head_options)
+            return not (self.pretrained and before.equal(torch.get_rng_state()))
 
     def load_dataset(self) -> Dataset:
         """The images that this run trains on and scores."""
-        return load_dataset(
-            self.dataset,
-            self.data_root,
-            classes=self.classes,
-            protocol=self.protocol,
-            val_fraction=self.val_fraction,
-        )
+        config = self._inheriting()
+        return load_dataset(config.dataset, **{name: getattr(config, name) for name in SELECTION})
+
+    def _idle(self) -> set[str]:
+        if self.fit == "gradient":
+            return {"penalty"}
+        return GRADIENT_ONLY if self.has_random_parts() else GRADIENT_ONLY | {"seed"}
+
+    def _inheriting(self) -> Self:
+        """This config with the architecture of `start_from`, and its images if it names none."""
+        if self.start_from is None:
+            return self
+        if not is_finished(self.start_from):
+            raise FileNotFoundError(f"start_from {self.start_from} is not a finished run's folder")
+        stored = read_result(self.start_from)["config"]
+        if stored["head"] not in list_heads():
+            # A folder never gets to name a file that is then executed.
+            if self.head in list_heads():
+                raise ValueError(
+                    f"{self.start_from} was trained with the head {stored['head']!r}, which is not "
+                    "part of spdlib; if you trust its code, name it as this run's head too"
+                )
+            stored["head"] = self.head
+        start = RunConfig(**stored | {"start_from": None})
+        names = [*_ARCHITECTURE]
+        if (self.dataset, self.data_root) == (_default("dataset"), None):
+            names += ["dataset", *SELECTION]
+        unset = [name for name in names if getattr(self, name) == _default(name)]
+        config = self.model_copy(update={name: getattr(start, name) for name in unset})
+        ours, its = config, start
+        if config.head == start.head:  # The options of another head could not be spelt out.
+            ours, its = config.model_copy(update={"start_from": None}).resolved(), start.resolved()
+        for name in _ARCHITECTURE:
+            if getattr(ours, name) != getattr(its, name):
+                raise ValueError(
+                    f"{name} is {getattr(ours, name)!r}, but {getattr(its, name)!r} in start_from "
+                    f"{self.start_from}; leave it out to take that run's"
+                )
+        # Steps from a frozen run must see the batch statistics that its head was fitted to.
+        frozen = self.freeze_batch_norm or start.freeze_backbone or start.freeze_batch_norm
+        return config.model_copy(update={"freeze_batch_norm": frozen})
 
 
-def digest(value: Any) -> str:
-    """Twelve hexadecimal digits that identify a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def run_id(config: RunConfig, dataset: Dataset | None = None) -> str:
-    """A readable prefix, and a hash of all that changes the run's result and of nothing else."""
-    # The dataset's fingerprint stands for the parameters that select its files.
-    selection = {"data_root", "classes", "protocol", "val_fraction"}
-    machine = {"device", "workers", "compile", "runs_dir"}
-    settings = config.resolved().model_dump(mode="json", exclude=selection | machine)
-    settings["files"] = (dataset or config.load_dataset()).fingerprint()
-    settings["numerics"] = NUMERICS_VERSION
-    if (source := head_source(config.head)) is not None:
-        settings |= {"head": head_class(config.head).__name__, "head_source": source}
-    architecture = settings["backbone"].partition(".")[0]
-    return f"{config.dataset}-{architecture}-{settings['head']}-s{config.seed}-{digest(settings)}"
+def _default(name: str) -> Any:
+    return RunConfig.model_fields[name].default

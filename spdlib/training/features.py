@@ -1,12 +1,16 @@
-"""A frozen backbone's features, computed once and shared by every run that needs them.
+"""A frozen backbone's features, computed once per image and shared by every run that needs them.
 
-<runs_dir>/cache/<backbone>/ holds the backbone's weights and description, and one file per split:
-raw float16 of shape (images, 2, h, w, channels), for each image and its mirror.
+<runs_dir>/cache/<backbone>/ holds the backbone's weights, its description, and a folder for each
+view of the images and each source. In those, a shard is a file of raw float16 features, of shape
+(images, h, w, channels), beside a JSON list of its images' hashes. Images are found by their
+content, so new labels, new splits and added images reuse all that is there.
 """
 
 import json
 import math
-from dataclasses import replace
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,115 +20,189 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from spdlib.backbone import Backbone, create_backbone
-from spdlib.datasets import Dataset, Split, check_images
+from spdlib.backbone import Backbone, Features, by_source, create_backbone, outline, select
+from spdlib.datasets import DATASETS, Dataset, Split
 from spdlib.heads import head_class
-from spdlib.store import locked, replacing, write_json, write_tensors
+from spdlib.preprocessing import Preprocessing
+from spdlib.store import digest, locked, replacing, write_json, write_tensors
 from spdlib.training.batches import Feed, Images, Key, scoring_batches
-from spdlib.training.config import NUMERICS_VERSION, RunConfig, digest
+from spdlib.training.config import RunConfig
+from spdlib.training.identity import NUMERICS_VERSION
 from spdlib.training.machine import Machine
 
-_BATCH_SIZE = 16  # fixed, so that the features don't depend on which run computed them
+_BATCH_SIZE = 8  # It is fixed, so that the features don't depend on which run computed them.
+_SHARD_IMAGES = 1024  # A stopped extraction loses at most one shard.
 
 
-def build_backbone(config: RunConfig) -> Backbone:
+def build_backbone(config: RunConfig, sources: Sequence[str], late_norm: bool = True) -> Backbone:
     torch.manual_seed(config.seed)
-    layers = head_class(config.head).layers
-    return create_backbone(config.backbone, config.pretrained, config.recipe.image_size, layers)
+    layers, size = head_class(config.head).layers, config.recipe.image_size
+    return create_backbone(
+        config.backbone, config.pretrained, size, layers, sources, late_norm=late_norm
+    )
 
 
-def describe(backbone: Backbone) -> dict[str, Any]:
-    return {name: getattr(backbone, name) for name in ("tag", "cut", "out_channels", "mean", "std")}
+@torch.no_grad()
+def describe(backbone: Backbone, image_size: int) -> dict[str, Any]:
+    """What a run needs to know of its backbone, with each source's shape as (h, w, channels)."""
+    blank = next(backbone.parameters()).new_zeros(1, 3, image_size, image_size)
+    maps = by_source(backbone.eval()(blank))
+    facts = {
+        name: getattr(backbone, name) for name in ("tag", "cut", "out_channels", "mean", "std")
+    }
+    return facts | {"shapes": {name: [*x.shape[2:], x.shape[1]] for name, x in maps.items()}}
 
 
-class Features:
-    """Key -> (float16 (h, w, channels), label), read from disk. An odd draw gives the mirror."""
+class _Shards:
+    """The stored features of one source under one view, by the hashes of their images."""
 
-    def __init__(self, path: Path, shape: list[int], stored: Split, wanted: Split) -> None:
-        self.path, self.shape = path, shape
-        self.bytes = 2 * math.prod(shape)
-        if path.stat().st_size != 2 * len(stored) * self.bytes:
-            raise ValueError(f"the feature cache {path} is damaged; delete it")
-        row = {image: number for number, image in enumerate(stored.paths)}
-        self.rows = np.array([row[image] for image in wanted.paths])
-        self.labels = np.array(wanted.labels)
+    def __init__(self, folder: Path, shape: list[int]) -> None:
+        self.folder, self.shape, self.bytes = folder, shape, 2 * math.prod(shape)
+        self.places: dict[str, tuple[Path, int]] = {}
+        for index in sorted(folder.glob("*.json")):
+            hashes, path = json.loads(index.read_bytes())["images"], index.with_suffix(".float16")
+            if not path.is_file() or path.stat().st_size != len(hashes) * self.bytes:
+                raise ValueError(f"the feature cache {path} is damaged; delete {folder}")
+            self.places |= {image: (path, row) for row, image in enumerate(hashes)}
+
+    def read(self, images: Sequence[str]) -> Tensor:
+        """float16 of shape (images, h, w, channels)."""
+        features = np.empty([len(images), *self.shape], np.float16)
+        for image, target in zip(images, features, strict=True):
+            path, row = self.places[image]
+            with path.open("rb", buffering=0) as file:  # A memory map would stay resident.
+                file.seek(row * self.bytes)
+                file.readinto(target.data)
+        return torch.from_numpy(features)
+
+
+class StoredFeatures:
+    """A split's features on disk. `views` has the shards by source, then those of the mirrors."""
+
+    def __init__(
+        self, views: list[dict[str, _Shards]], hashes: list[str], split: Split, machine: Machine
+    ) -> None:
+        self.views, self.hashes, self.device = views, hashes, machine.device
+        self.labels = torch.tensor(split.labels)
+        self.sources = tuple(views[0])
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.hashes)
 
-    def __getitem__(self, key: Key) -> tuple[Tensor, int]:
+    def __getitem__(self, key: Key) -> tuple[Features, int]:
+        """For a `Feed`: float16 (h, w, channels) and the label. An odd draw gives the mirror."""
         index, draw = key
-        features = np.empty(self.shape, np.float16)
-        with self.path.open("rb", buffering=0) as file:  # a memory map would stay resident
-            file.seek((2 * int(self.rows[index]) + draw % 2) * self.bytes)
-            file.readinto(features.data)
-        return torch.from_numpy(features), int(self.labels[index])
+        view = self.views[draw % 2]
+        maps = {source: view[source].read([self.hashes[index]])[0] for source in self.sources}
+        return select(maps, self.sources), int(self.labels[index])
+
+    def batches(self, source: str, indices: Tensor) -> Iterator[Tensor]:
+        """For the probe: these images' features as float32 batches (B, channels, h, w)."""
+        for batch in indices.split(16 if self.device.type == "cpu" else 128):
+            features = self.views[0][source].read([self.hashes[i] for i in batch.tolist()])
+            yield features.to(self.device).float().permute(0, 3, 1, 2)
 
 
 class FeatureCache:
     """The cache of `config`'s backbone. The backbone is built only if something is missing."""
 
     def __init__(self, config: RunConfig, machine: Machine) -> None:
-        self.config, self.machine = config.resolved(), machine
-        tag, self.size = self.config.backbone, config.recipe.image_size
+        self.config, self.machine = config, machine
+        tag, self.size = config.backbone, config.recipe.image_size
         weights = "pretrained" if config.pretrained else config.seed
-        key = digest([tag, weights, head_class(config.head).layers, NUMERICS_VERSION])
+        key = digest([tag, weights, head_class(config.head).layers, NUMERICS_VERSION, "by image"])
         self.folder = config.runs_dir / "cache" / f"{tag.partition('.')[0]}-{self.size}-{key}"
         self.weights = self.folder / "backbone.safetensors"
-        self.description: dict[str, Any] = {}
 
-    def splits(self, dataset: Dataset) -> tuple[Features, Features]:
-        """The features of the training and the test images."""
-        stored = dataset.train, dataset.test
-        if self.config.val_fraction is not None:  # both are then rows of the whole training split
-            whole = self.config.model_copy(update={"val_fraction": None}).load_dataset()
-            stored = whole.train, whole.train
-        paths = [self._path(dataset, split) for split in stored]
-        checked = self.folder / f"{dataset.fingerprint()[:12]}.checked"
-        if not all(path.exists() for path in (checked, *paths)):
-            check_images(dataset)
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """`describe` of the backbone with all its sources."""
+        path = self.folder / "backbone.json"
         with locked(self.weights):
-            self.description = self._describe()
-        for path, split in zip(paths, stored, strict=True):
-            with locked(path):
-                if not path.exists():
-                    self._extract(dataset, split, path)
-        checked.touch()
-        shape = self.description["shape"]
-        return (
-            Features(paths[0], shape, stored[0], dataset.train),
-            Features(paths[1], shape, stored[1], dataset.test),
-        )
+            if not (path.exists() and self.weights.exists()):
+                write_tensors(self.weights, self._backbone.state_dict(prefix="backbone."))
+                write_json(path, describe(self._backbone, self.size))
+        return json.loads(path.read_bytes())
+
+    def splits(
+        self,
+        dataset: Dataset,
+        splits: Sequence[Split],
+        preprocessing: Preprocessing,
+        sources: Sequence[str],
+        *,
+        mirror: bool,
+    ) -> list[StoredFeatures]:
+        """The features of each of `splits`. Those that are missing are computed first."""
+        hashes = [dataset.image_hashes(split) for split in splits]
+        paths = {
+            image: path
+            for split, images in zip(splits, hashes, strict=True)
+            for image, path in zip(images, split.paths, strict=True)
+        }
+        pixels = [repr(DATASETS[dataset.name].view), preprocessing.min_side, dataset.decoding]
+        views = []
+        for mirrored in range(1 + mirror):
+            folder = self.folder / digest([*pixels, mirrored])
+            with locked(folder):
+                shards = self._shards(folder, sources)
+                missing = [i for i in paths if any(i not in s.places for s in shards.values())]
+                if missing:
+                    split = Split([paths[image] for image in missing], [0] * len(missing))
+                    images = Images(dataset.root, split, preprocessing, train=False)
+                    self._extract(images, missing, shards, mirrored)
+                    shards = self._shards(folder, sources)
+            views.append(shards)
+        return [
+            StoredFeatures(views, *pair, self.machine) for pair in zip(hashes, splits, strict=True)
+        ]
+
+    def require_disk(self, size: int, purpose: str) -> None:
+        if size > (free := shutil.disk_usage(self.folder).free):
+            raise OSError(
+                f"{purpose} need {size / 1e9:,.1f} GB in {self.folder}, which has "
+                f"{free / 1e9:,.1f} GB free; choose another runs_dir, or lower image_size or dim"
+            )
 
     @cached_property
     def _backbone(self) -> Any:
-        backbone: Any = build_backbone(self.config).eval()
+        backbone: Any = build_backbone(self.config, outline(self.config.backbone).sources).eval()
         return backbone.to(self.machine.device, memory_format=torch.channels_last)
 
-    def _path(self, dataset: Dataset, split: Split) -> Path:
-        images = replace(dataset, train=split, test=Split([], []))
-        return self.folder / f"{dataset.name}-{images.fingerprint()[:12]}.float16"
+    def _shards(self, folder: Path, sources: Sequence[str]) -> dict[str, _Shards]:
+        return {name: _Shards(folder / name, self.description["shapes"][name]) for name in sources}
 
     @torch.no_grad()
-    def _describe(self) -> dict[str, Any]:
-        path = self.folder / "backbone.json"
-        if not (path.exists() and self.weights.exists()):
-            blank = torch.zeros(1, 3, self.size, self.size, device=self.machine.device)
-            channels, *grid = self._backbone(blank).shape[1:]
-            write_tensors(self.weights, self._backbone.state_dict(prefix="backbone."))
-            write_json(path, describe(self._backbone) | {"shape": [*grid, channels]})
-        return json.loads(path.read_bytes())
+    def _extract(
+        self, images: Images, hashes: list[str], shards: dict[str, _Shards], mirrored: int
+    ) -> None:
+        wanted = {k: s for k, s in shards.items() if not s.places.keys() >= set(hashes)}
+        self.require_disk(len(hashes) * sum(s.bytes for s in wanted.values()), "the features")
+        feed = Feed(images, self.machine)
+        title = "Features of the mirror images" if mirrored else "Features"
+        with tqdm(None, title, len(hashes), unit=" images", mininterval=1) as bar:
+            for start in range(0, len(hashes), _SHARD_IMAGES):
+                indices = range(len(hashes))[start : start + _SHARD_IMAGES]
+                index = {"images": hashes[start : start + _SHARD_IMAGES]}
+                stems = {source: s.folder / digest(index) for source, s in wanted.items()}
+                with ExitStack() as stack:
+                    files = {}
+                    for source, stem in stems.items():
+                        stem.parent.mkdir(parents=True, exist_ok=True)
+                        files[source] = stack.enter_context(replacing(stem.with_suffix(".float16")))
+                    for inputs, labels in feed(scoring_batches(indices, _BATCH_SIZE, mirror=False)):
+                        maps = self._maps(inputs.flip(-1) if mirrored else inputs, list(files))
+                        for source, file in files.items():
+                            file.write(maps[source].numpy().data)
+                        bar.update(len(labels))
+                for stem in stems.values():  # The list is written last, and makes the shard count.
+                    write_json(stem.with_suffix(".json"), index)
 
-    @torch.no_grad()
-    def _extract(self, dataset: Dataset, split: Split, path: Path) -> None:
-        backbone = self._backbone
-        images = Images(dataset, split, self.size, train=False)
-        feed = Feed(images, self.machine, backbone.mean, backbone.std)
-        batches = scoring_batches(range(len(split)), _BATCH_SIZE, mirror=False)
-        with replacing(path) as file:
-            for inputs, _ in tqdm(feed(batches), "Features", len(batches), mininterval=1):
-                views = [backbone(x).permute(0, 2, 3, 1) for x in (inputs, inputs.flip(-1))]
-                features = torch.stack(views, 1).half().cpu().contiguous()
-                if not features.isfinite().all():
-                    raise FloatingPointError(f"{backbone.tag}'s features don't fit in float16")
-                file.write(features.numpy().data)
+    def _maps(self, inputs: Tensor, sources: list[str]) -> dict[str, Tensor]:
+        maps = by_source(self._backbone(inputs))
+        halves = {
+            name: maps[name].permute(0, 2, 3, 1).half().cpu().contiguous() for name in sources
+        }
+        if not all(x.float().sum().isfinite() for x in halves.values()):
+            raise FloatingPointError(f"{self.config.backbone}'s features don't fit in float16")
+        return halves

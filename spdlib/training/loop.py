@@ -10,12 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._functorch import config as compiler_config
 from torch.nn.functional import cross_entropy
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+from spdlib.functional.compiler import exact_compiled_backward
 from spdlib.model import Model
 from spdlib.store import read_checkpoint, write_checkpoint
 from spdlib.training.batches import Feed, Key, epoch_steps
@@ -148,7 +147,7 @@ class Trainer:
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Summed over the images."""
         # By default a compiled backward pass runs a head's plain products in half precision.
-        exact_backward = compiler_config.patch(backward_pass_autocast="off")
+        exact_backward = exact_compiled_backward() if self.config.compile else nullcontext()
         with exact_backward, self.machine.autocast():
             logits = self.network(inputs)
         return (cross_entropy(logits.float(), labels) + self.model.head.penalty) * len(labels)
@@ -163,7 +162,7 @@ class Trainer:
         self.model.train()
         self.model.backbone.train(not self.config.freeze_backbone)
         for module in self.model.modules():
-            if self.config.freeze_batch_norm and isinstance(module, _BatchNorm):
+            if self.config.freeze_batch_norm and hasattr(module, "running_mean"):
                 module.eval()
 
     def _weights(self) -> dict[str, Tensor]:

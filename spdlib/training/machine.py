@@ -1,7 +1,13 @@
 """Where a run computes: the device, the precision and the other processes."""
 
 import os
-from dataclasses import dataclass
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,6 +40,34 @@ class Machine:
             dist.all_reduce(tensor)
         return tensor.cpu()
 
+    def alone(self) -> "Machine":
+        """This process, without the others."""
+        return replace(self, processes=1)
+
+    def environment(self) -> dict[str, Any]:
+        """The keys of result.json that say where a run ran."""
+        commit = None
+        if shutil.which("git"):
+            git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+            commit = git.stdout.strip() if git.returncode == 0 else None
+        libraries = ("spdlib", "torch", "torchvision", "timm", "numpy", "pillow")
+        precision = str(self.precision).removeprefix("torch.")
+        if self.gpu and precision == "float32" and torch.backends.cudnn.allow_tf32:
+            precision = "float32, with TF32 convolutions"
+        return {
+            "commit": commit,
+            "versions": {"python": platform.python_version()} | {x: version(x) for x in libraries},
+            "device": torch.cuda.get_device_name(self.device) if self.gpu else "cpu",
+            "processes": self.processes,
+            "threads": torch.get_num_threads(),
+            "precision": precision,
+        }
+
+
+def usable_cores() -> int:
+    """The cores that this process may use. Only Linux can tell them from the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
 
 def choose_device(name: str) -> torch.device:
     """The device for "auto", "cpu", "cuda" or "cuda:N". Under torchrun each process has its own."""
@@ -52,8 +86,8 @@ def set_up(config: RunConfig) -> Machine:
     precision, workers = torch.float32, 0  # on a CPU the network needs the cores itself
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-        workers = min(16, max(1, len(os.sched_getaffinity(0)) // torch.cuda.device_count()))
-        if config.amp:
+        workers = min(16, max(1, usable_cores() // torch.cuda.device_count()))
+        if config.amp and config.fit == "gradient":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             precision = torch.bfloat16 if native else torch.float16
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -1,33 +1,43 @@
 """From a config to a finished run folder."""
 
-import platform
-import shutil
 import statistics
-import subprocess
 import time
 from contextlib import nullcontext
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from spdlib.datasets import Dataset, check_images
-from spdlib.heads import create_head
+from spdlib.datasets import DATASETS, Dataset, check_images
 from spdlib.model import Model
-from spdlib.store import locked, write_json, write_tensors
-from spdlib.store import share as link
+from spdlib.preprocessing import Preprocessing
+from spdlib.probe.fit import PENALTIES
+from spdlib.store import (
+    is_finished,
+    locked,
+    read_spec,
+    read_weights,
+    share,
+    write_json,
+    write_tensors,
+)
 from spdlib.training.batches import Feed, Images
-from spdlib.training.config import RunConfig, run_id
+from spdlib.training.config import RunConfig
 from spdlib.training.features import FeatureCache, build_backbone, describe
+from spdlib.training.identity import run_id
 from spdlib.training.loop import Trainer
 from spdlib.training.machine import Machine, set_up
-from spdlib.training.scores import Scores
+from spdlib.training.probing import Probing
+from spdlib.training.scores import Scores, score
+from spdlib.training.setting import Setting
+
+#: A fitted model, its scores on the test images, and the keys of result.json that only its fit has.
+Fitted = tuple[Model, Scores, dict[str, Any]]
 
 
 def train(config: RunConfig, dataset: Dataset | None = None) -> Path:
-    """Train and score one run, unless it is finished, and return its folder.
+    """Fit and score one run, unless it is finished, and return its folder.
 
     A stopped run resumes after its last whole epoch. If another process is on the same run, this
     one waits for it. `dataset` is `config.load_dataset()`, for callers that have it already.
@@ -35,10 +45,23 @@ def train(config: RunConfig, dataset: Dataset | None = None) -> Path:
     dataset = dataset or config.load_dataset()
     config = config.resolved()
     folder = config.runs_dir / run_id(config, dataset)
-    result = folder / "result.json"  # written last, so it marks a finished run
-    if result.exists() and not torch.distributed.is_initialized():
+    if is_finished(folder) and not torch.distributed.is_initialized():
         return folder
     machine = set_up(config)
+    if config.fit == "gradient":
+        _check_batches(config, dataset, machine)
+    elif machine.rank > 0:  # One process is all that a probe needs.
+        return folder
+    else:
+        machine = machine.alone()
+    with locked(folder / "result.json") if machine.rank == 0 else nullcontext():
+        # The first process decides for all, once it has the lock.
+        if not machine.total(torch.tensor(int(machine.rank == 0 and is_finished(folder)))):
+            _run(config, dataset, machine, folder)
+    return folder
+
+
+def _check_batches(config: RunConfig, dataset: Dataset, machine: Machine) -> None:
     passes, batch_size = config.accumulation_steps, config.recipe.batch_size
     if batch_size < 2 * passes * machine.processes:
         raise ValueError(
@@ -47,117 +70,143 @@ def train(config: RunConfig, dataset: Dataset | None = None) -> Path:
         )
     if machine.processes > 1 and len(dataset.train) < 2 * machine.processes:
         raise ValueError(f"{machine.processes} processes need two training images each")
-    with locked(result) if machine.rank == 0 else nullcontext():
-        # The first process decides for all, once it has the lock.
-        if not machine.total(torch.tensor(int(machine.rank == 0 and result.exists()))):
-            _run(config, dataset, machine, folder)
-    return folder
 
 
 def _run(config: RunConfig, dataset: Dataset, machine: Machine, folder: Path) -> None:
-    from spdlib.datasets.transforms import is_cacheable  # late, as in `Images`
-
     start = time.perf_counter()
-    cache, size = None, config.recipe.image_size
-    backbone: nn.Module
-    if config.freeze_backbone and is_cacheable(dataset.name):
+    check_images(dataset)
+    # Stored features can stand in for the backbone if it is as built, and sees no random crop.
+    crops = config.fit == "gradient" and DATASETS[dataset.name].view.random_crop
+    cache: FeatureCache | None = None
+    backbone: Any = nn.Identity()
+    if config.freeze_backbone and not crops and not config.start_from:
         cache = FeatureCache(config, machine)
-        feeds = [Feed(features, machine) for features in cache.splits(dataset)]
-        backbone, description = nn.Identity(), cache.description
+        description = cache.description
     else:
-        backbone = build_backbone(config)
-        description = describe(backbone)
-        check_images(dataset)
-        feeds = [
-            Feed(Images(dataset, split, size, train=train), machine, backbone.mean, backbone.std)
-            for split, train in ((dataset.train, True), (dataset.test, False))
-        ]
-    torch.manual_seed(config.seed)
-    head = create_head(config.head, description["out_channels"], config.dim, **config.head_options)
-    if run_id(config, dataset) != folder.name:
-        raise RuntimeError(f"{config.head} was edited while this run was starting; start it again")
-    trainer = Trainer(Model(backbone, head, len(dataset.classes)), config, machine, *feeds)
-    setup_seconds = time.perf_counter() - start
+        late_norm = not config.start_from or read_spec(config.start_from)["late_norm"]
+        backbone = build_backbone(config, config.sources or (), late_norm)
+        description = describe(backbone, config.recipe.image_size)
+    setting = Setting(config, dataset, machine, description)
+    setting.check(cache)
 
-    last, best = trainer.fit(folder / "checkpoint.pt")
-    if machine.rank > 0:
-        return
-
-    model = trainer.model
-    if cache:
-        link(cache.weights, folder / "backbone.safetensors")
+    if cache and config.fit == "probe":
+        model, scores, result = _probe(setting, cache, folder)
     else:
-        write_tensors(
-            folder / "backbone.safetensors", model.backbone.state_dict(prefix="backbone.")
-        )
-    weights = {k: v for k, v in model.state_dict().items() if not k.startswith("backbone.")}
-    write_tensors(folder / "head.safetensors", weights)
-    predictions = {
-        "labels": torch.tensor(dataset.test.labels),
-        "top_classes": last.top_classes,
-        "top_probabilities": last.top_probabilities,
+        model, scores, result = _descend(setting, cache, backbone, folder)
+    timings = result["timings"]
+    timings["setup"] = time.perf_counter() - start - timings["train"] - timings["test"]
+    if machine.rank == 0:
+        _save(setting, folder, cache, (model, scores, result))
+
+
+@torch.no_grad()
+def _probe(setting: Setting, cache: FeatureCache, folder: Path) -> Fitted:
+    config, dataset, machine = setting.config, setting.dataset, setting.machine
+    sources = config.sources or ()
+    setting.features(cache, [dataset.images], list(dict.fromkeys(["last", *sources])))
+    start = time.perf_counter()
+    probing = Probing(setting, cache)
+    _check_unedited(setting, folder)
+    probe = probing.probe(sources)
+    trial = probe.best_trial([config.penalty] if config.penalty else PENALTIES)
+    model = Model(nn.Identity(), probing.head, len(dataset.classes)).to(machine.device)
+    weight, bias = probe.classifier(trial, cache.folder)
+    model.classifier.load_state_dict({"weight": weight, "bias": bias})
+    fitted = time.perf_counter()
+    (test,) = setting.features(cache, [dataset.test], sources)
+    scores = score(model, Feed(test, machine), machine, 16, mirror=False)
+    timings = {"train": fitted - start, "test": time.perf_counter() - fitted}
+    result = {
+        "penalty": trial.penalty,
+        "held_out_loss": trial.loss,
+        "timings": timings | {"per_epoch": None, "per_batch": None},
+        "history": [],
     }
-    write_tensors(folder / "predictions.safetensors", predictions)
-    spec = config.model_dump(
-        mode="json", include={"backbone", "head", "dim", "head_options", "dataset", "image_size"}
-    )
-    spec |= {"mean": description["mean"], "std": description["std"], "classes": dataset.classes}
-    write_json(folder / "model.json", spec)
-    result = {"run_id": folder.name, **_outcome(trainer, last, best, dataset, setup_seconds)}
-    result["backbone"] = {key: description[key] for key in ("tag", "cut", "out_channels")}
-    write_json(folder / "result.json", result | _environment(machine))
-    (folder / "checkpoint.pt").unlink(missing_ok=True)
+    of_epochs = [f"top{k}_best_on_test{flip}" for flip in ("", "_flip") for k in (1, 5)]
+    return model, scores, dict.fromkeys(["best_epoch", "train_loss", *of_epochs]) | result
 
 
-def _outcome(
-    trainer: Trainer, last: Scores, best: Scores, dataset: Dataset, setup_seconds: float
-) -> dict[str, Any]:
-    history, model = trainer.history, trainer.model
+def _descend(
+    setting: Setting, cache: FeatureCache | None, backbone: nn.Module, folder: Path
+) -> Fitted:
+    config, dataset, machine = setting.config, setting.dataset, setting.machine
+    inputs: list[Any]
+    if cache:
+        inputs = setting.features(cache, [dataset.train, dataset.test], config.sources or ())
+    else:
+        preprocessing = Preprocessing(setting.spec)
+        inputs = [
+            Images(dataset.root, dataset.train, preprocessing, train=True),
+            Images(dataset.root, dataset.test, preprocessing, train=False),
+        ]
+    model = Model(backbone, setting.new_head(), len(dataset.classes))
+    _check_unedited(setting, folder)
+    if config.start_from:
+        model.load_state_dict(read_weights(config.start_from))
+    trainer = Trainer(model, config, machine, *(Feed(split, machine) for split in inputs))
+    last, best = trainer.fit(folder / "checkpoint.pt")
+
+    history = trainer.history
     best_epoch = max(history, key=lambda epoch: epoch["top1"])
     per_epoch = statistics.median(epoch["train_seconds"] for epoch in history)
-    learnt = [*model.head.parameters(), *model.classifier.parameters()]
-    return {
-        "top1": last.top1,
-        "top5": last.top5,
-        "top1_flip": last.top1_flip,
-        "top5_flip": last.top5_flip,
+    result = {
         "best_epoch": best_epoch["epoch"],
         "top1_best_on_test": best_epoch["top1"],
         "top5_best_on_test": best_epoch["top5"],
         "top1_best_on_test_flip": best.top1_flip,
         "top5_best_on_test_flip": best.top5_flip,
         "train_loss": history[-1]["train_loss"],
-        "n_train": len(dataset.train),
-        "n_test": len(dataset.test),
-        "n_classes": len(dataset.classes),
-        "protocol": dataset.protocol,
-        "is_sample": dataset.is_sample,
-        "head_features": model.head.out_features,
-        "head_parameters": sum(parameter.numel() for parameter in learnt),
         "timings": {
-            "setup": setup_seconds,
             "train": sum(epoch["train_seconds"] for epoch in history),
             "test": sum(epoch["test_seconds"] for epoch in history),
             "per_epoch": per_epoch,
             "per_batch": per_epoch / len(trainer.steps(1)),
         },
-        "config": trainer.config.model_dump(mode="json"),
-        "classes": dataset.classes,
         "history": history,
     }
+    return trainer.model, last, result
 
 
-def _environment(machine: Machine) -> dict[str, Any]:
-    commit = None
-    if shutil.which("git"):
-        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
-        commit = git.stdout.strip() if git.returncode == 0 else None
-    libraries = ("spdlib", "torch", "torchvision", "timm", "numpy", "pillow")
-    return {
-        "commit": commit,
-        "versions": {"python": platform.python_version()} | {x: version(x) for x in libraries},
-        "device": torch.cuda.get_device_name(machine.device) if machine.gpu else "cpu",
-        "processes": machine.processes,
-        "threads": torch.get_num_threads(),
-        "precision": str(machine.precision).removeprefix("torch."),
+def _check_unedited(setting: Setting, folder: Path) -> None:
+    config = setting.config
+    if run_id(config, setting.dataset) != folder.name:
+        raise RuntimeError(f"{config.head} was edited while this run was starting; start it again")
+
+
+def _save(setting: Setting, folder: Path, cache: FeatureCache | None, fitted: Fitted) -> None:
+    (model, scores, of_the_fit), dataset = fitted, setting.dataset
+    weights = model.state_dict()
+    of_backbone = {k: weights.pop(k) for k in list(weights) if k.startswith("backbone.")}
+    if cache:
+        share(cache.weights, folder / "backbone.safetensors")
+    else:
+        write_tensors(folder / "backbone.safetensors", of_backbone)
+    write_tensors(folder / "head.safetensors", weights)
+    predictions = {
+        "labels": torch.tensor(dataset.test.labels),
+        "top_classes": scores.top_classes,
+        "top_probabilities": scores.top_probabilities,
     }
+    write_tensors(folder / "predictions.safetensors", predictions)
+    write_json(folder / "model.json", setting.spec)
+
+    learnt = [*model.head.parameters(), *model.classifier.parameters()]
+    result = {
+        "run_id": folder.name,
+        **{key: getattr(scores, key) for key in ("top1", "top5", "top1_flip", "top5_flip")},
+        "n_train": len(dataset.train),
+        "n_test": len(dataset.test),
+        "n_classes": len(dataset.classes),
+        "protocol": dataset.protocol,
+        "is_sample": dataset.is_sample,
+        "files": dataset.fingerprint(),
+        "head_features": model.head.out_features,
+        "head_parameters": sum(parameter.numel() for parameter in learnt),
+        "config": setting.config.model_dump(mode="json"),
+        "backbone": {key: setting.backbone[key] for key in ("tag", "cut", "out_channels")},
+        "classes": dataset.classes,
+    }
+    if not setting.config.pretrained:
+        result["backbone"]["tag"] = f"{setting.config.backbone.partition('.')[0]}, random weights"
+    write_json(folder / "result.json", result | setting.machine.environment() | of_the_fit)
+    (folder / "checkpoint.pt").unlink(missing_ok=True)

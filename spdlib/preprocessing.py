@@ -1,0 +1,53 @@
+"""From an image file to the network's input, in training and in prediction alike."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from spdlib.datasets.images import open_image
+
+
+class Preprocessing:
+    """Decode, resize and crop to bytes, which are small to move, and then normalise.
+
+    `spec` has the keys of a run's model.json.
+    """
+
+    def __init__(self, spec: Mapping[str, Any]) -> None:
+        self.dataset, self.image_size = spec["dataset"], spec["image_size"]
+        self.min_side, self.decoding = spec["min_side"], spec["decoding"]
+        self.mean, self.std = tuple(spec["mean"]), tuple(spec["std"])
+
+    def view(self, *, train: bool = False) -> Callable[[Image], Tensor]:
+        """A function from a decoded image to the bytes (3, size, size) that the network sees."""
+        return _view(self.dataset, self.image_size, train)
+
+    def pixels(self, path: Path) -> Tensor:
+        """The test view of an image file, as bytes."""
+        return self.view()(open_image(path, self.min_side, self.decoding))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """Bytes (..., 3, H, W) -> float32, on their device and in their memory layout."""
+        mean, std = _statistics(self.mean, self.std, pixels.device)
+        return pixels.float().sub_(mean).div_(std)
+
+
+@cache
+def _view(dataset: str, image_size: int, train: bool) -> Callable[[Image], Tensor]:
+    # torchvision takes a second to import, which listing runs should not cost.
+    from torchvision.transforms import v2
+
+    from spdlib.datasets.transforms import make_view
+
+    # torch resizes bytes faster than Pillow does, so the image becomes a tensor first.
+    return v2.Compose([v2.PILToTensor(), make_view(dataset, image_size, train=train)])
+
+
+@cache
+def _statistics(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> Tensor:
+    return 255 * torch.tensor([mean, std], device=device)[..., None, None]

@@ -1,0 +1,119 @@
+"""What both ways to fit a run start from: its model's description, and the checks of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from spdlib.datasets import Dataset, Split
+from spdlib.heads import head_class
+from spdlib.model import build_head
+from spdlib.preprocessing import Preprocessing
+from spdlib.probe import working_bytes
+from spdlib.store import read_result, read_spec
+from spdlib.training.config import RunConfig
+from spdlib.training.features import FeatureCache, StoredFeatures
+from spdlib.training.machine import Machine
+
+#: What a probe's vectors and solver may take. With the libraries that is less than 8 GB.
+PROBE_MEMORY = 6e9
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A resolved config with its images, its machine and `describe` of its backbone."""
+
+    config: RunConfig
+    dataset: Dataset
+    machine: Machine
+    backbone: dict[str, Any]
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The run's model.json."""
+        config, probe = self.config, self.config.fit == "probe"
+        kept = {"backbone", "head", "dim", "head_options", "sources", "dataset", "image_size"}
+        spec = config.model_dump(mode="json", include=kept) | {
+            "classes": self.dataset.classes,
+            "mean": self.backbone["mean"],
+            "std": self.backbone["std"],
+            "decoding": self.dataset.decoding,
+            # With twice the pixels that are needed, decoding a JPEG small hardly shows.
+            "min_side": 2 * config.recipe.image_size if probe else None,
+            "reduction": "pca" if probe else "learned",
+            "late_norm": True,
+        }
+        if config.start_from:
+            start = read_spec(config.start_from)
+            spec |= {key: start[key] for key in ("min_side", "reduction", "late_norm")}
+        return spec
+
+    def new_head(self) -> Any:
+        """The head before any fitting, with the run's seed."""
+        torch.manual_seed(self.config.seed)
+        return build_head(self.spec, {k: shape[2] for k, shape in self.backbone["shapes"].items()})
+
+    def features(
+        self, cache: FeatureCache, splits: Sequence[Split], sources: Sequence[str]
+    ) -> list[StoredFeatures]:
+        """The stored features of `splits`, with those of the mirror images for gradient steps."""
+        mirror = self.config.fit == "gradient"
+        return cache.splits(self.dataset, splits, Preprocessing(self.spec), sources, mirror=mirror)
+
+    def check(self, cache: FeatureCache | None) -> None:
+        """Refuse a run that could not see its images or would not fit, before any long work."""
+        config, shapes = self.config, self.backbone["shapes"]
+        sources = config.sources or ()
+        if absent := [source for source in sources if source not in shapes]:
+            offered = ", ".join(shapes)
+            raise ValueError(f"{config.backbone} has no source {absent[0]!r}; it has {offered}")
+        height, width, _ = shapes["last"]
+        head = head_class(config.head)
+        if "last" in sources and height * width < head.least_positions:
+            size = config.recipe.image_size
+            raise ValueError(
+                f"at image_size={size} {config.backbone} has {height * width} position, so "
+                f"{head.label} would see nothing of the image; use image_size={4 * size} or more"
+            )
+        if config.start_from:
+            self._check_start()
+        self._check_room(cache)
+
+    def _check_start(self) -> None:
+        assert self.config.start_from
+        start, dataset = read_result(self.config.start_from), self.dataset
+        ours = {"files": dataset.fingerprint(), "classes": dataset.classes}
+        ours |= {"protocol": dataset.protocol}
+        known = ["files"] if "files" in start else ["classes", "protocol"]
+        if any(start[key] != ours[key] for key in known) or start["n_train"] != len(dataset.train):
+            raise ValueError(
+                f"start_from {self.config.start_from} was trained on other images or another split "
+                "than this run, so it may have seen the images that would be scored"
+            )
+
+    def _check_room(self, cache: FeatureCache | None) -> None:
+        config, classes = self.config, len(self.dataset.classes)
+        features = self.new_head().out_features
+        if config.fit == "probe":
+            assert cache is not None
+            memory, scratch = working_bytes(len(self.dataset.train), features, classes)
+            limit = PROBE_MEMORY
+            if scratch:
+                cache.require_disk(scratch, "the pooled vectors")
+        else:
+            # Each of the classifier's weights has a gradient, two moments and the best epoch's
+            # copy, and a head keeps some twenty matrices per image for its backward pass.
+            images = math.ceil(config.recipe.batch_size / config.accumulation_steps)
+            memory = 4 * features * (6 * classes + 40 * images // self.machine.processes)
+            limit = psutil.virtual_memory().total
+            if self.machine.gpu:
+                limit = torch.cuda.get_device_properties(self.machine.device).total_memory
+        if memory > limit:
+            raise ValueError(
+                f"with dim={config.dim} each image becomes {features:,} numbers, which for "
+                f"{classes:,} classes would need {memory / 1e9:,.1f} GB of memory, past the limit "
+                f"of {limit / 1e9:,.1f} GB; choose a smaller dim"
+            )
