@@ -1,84 +1,63 @@
-"""The command `spdlib init FOLDER`, which writes the workbook that the package carries."""
+"""The `spdlib` command. Each of its commands imports only what it needs."""
 
 import argparse
-import re
 import sys
-from importlib import metadata
 from pathlib import Path
 
 from spdlib import __version__
 
-# Sorted, a notebook's .py is written after its .ipynb: jupytext refuses a newer .ipynb.
-WORKBOOK = [
-    "Makefile",
-    ".gitignore",
-    "notebooks/[0-9][0-9]_*",
-    "data/published/*",
-    "book/*.*",
-    "docs/*.md",
-    "examples/*.py",
-]
-PAIRING = """formats = "ipynb,py:percent"
-notebook_metadata_filter = "kernelspec,-jupytext.text_representation.jupytext_version"
-"""
+
+def _init(options: argparse.Namespace) -> None:
+    from spdlib.scaffold import init
+
+    try:
+        init(options.folder.expanduser())
+    except OSError as error:
+        raise OSError(f"can't write the workbook to {options.folder}: {error}") from None
 
 
-def workbook_files() -> dict[Path, bytes]:
-    """The workbook's files, with a Makefile that uses this interpreter, activated or not."""
-    package = Path(__file__).parent
-    # A wheel has them inside the package, and an editable checkout beside it.
-    source = package / "workbook" if (package / "workbook").is_dir() else package.parent
-    found = [file for pattern in WORKBOOK for file in sorted(source.glob(pattern))]
-    files = {file.relative_to(source): file.read_bytes() for file in found}
-    # Escaped for the shell's double quotes, then for make.
-    python = re.sub(r'([$`"\\])', r"\\\1", sys.executable).replace("$", "$$").replace("#", r"\#")
-    files[Path("Makefile")] = files[Path("Makefile")].replace(
-        b"\nPYTHON ?= python3\n", f"\nPYTHON ?= {python}\n".encode()
+def _predict(options: argparse.Namespace) -> None:
+    from spdlib.labelling import label_images
+
+    problems = label_images(
+        options.run, options.images, options.output, options.head, options.device
     )
-    return files | {Path("jupytext.toml"): PAIRING.encode()}
+    if problems:
+        raise ValueError("\n- ".join(["these files have no label:", *problems]))
 
 
-def missing_packages() -> list[str]:
-    """The packages of the extra `workbook` that are not installed."""
-    lines = [line for line in metadata.requires("spdlib") or [] if "workbook" in line]
-    names = [re.split(r"[^\w.-]", line)[0] for line in lines]
-    return [name for name in names if not any(metadata.distributions(name=name))]
+def _check(options: argparse.Namespace) -> None:
+    from spdlib.laws import check
 
-
-def init(folder: Path) -> None:
-    """Write the files that `folder` lacks, and name those that it has in another version."""
-    written = 0
-    for name, content in workbook_files().items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            file = path.open("xb")
-        except FileExistsError:
-            if not path.is_file() or path.read_bytes() != content:
-                print(f"Kept your {path}, which differs from this release's.")
-            continue
-        try:
-            with file:
-                file.write(content)
-        except OSError:
-            path.unlink()  # or the next attempt would keep half a file
-            raise
-        written += 1
-    print(f"Wrote {written} files to {folder}.")
-    if missing := missing_packages():
-        print(f"The notebooks need the extra `workbook` ({len(missing)} packages are missing):")
-        print(f'  "{sys.executable}" -m pip install "spdlib[workbook]"')
-    print("In that folder, run `make demo`, `make compare DATA=your_images` or `make help`.")
+    if not check(options.head):
+        sys.exit(1)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="spdlib")
     parser.add_argument("--version", action="version", version=__version__)
-    about = "write the notebooks, Makefile and published numbers; overwrite nothing"
-    command = parser.add_subparsers(required=True).add_parser("init", help=about, description=about)
-    command.add_argument("folder", type=Path)
-    folder = parser.parse_args(arguments).folder.expanduser()
+    commands = parser.add_subparsers(required=True)
+
+    def add(name: str, about: str, function: object) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=about, description=about)
+        command.set_defaults(function=function)
+        return command
+
+    init = add("init", "write the notebooks, the Makefile and the manual; overwrite nothing", _init)
+    init.add_argument("folder", type=Path)
+
+    predict = add("predict", "label image files and folders with a finished run", _predict)
+    predict.add_argument("run", type=Path, help="the run's folder")
+    predict.add_argument("images", type=Path, nargs="+", help="files, or folders to search")
+    predict.add_argument("-o", "--output", type=Path, help="the CSV file; by default it is printed")
+    predict.add_argument("--head", help="my_file.py:MyHead, if the run has a head of your own")
+    predict.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
+
+    check = add("check", "test that a head obeys the laws that every head must", _check)
+    check.add_argument("head", help="my_file.py:MyHead, or the name of a built-in head")
+
+    options = parser.parse_args(arguments)
     try:
-        init(folder)
-    except OSError as error:
-        sys.exit(f"spdlib: can't write the workbook to {folder}: {error}")
+        options.function(options)
+    except (OSError, ValueError, TypeError) as error:
+        sys.exit(f"spdlib: {error}")

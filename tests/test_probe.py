@@ -80,7 +80,7 @@ def test_both_solvers_are_scikit_learns_ridge(width, penalty, monkeypatch):
     with tempfile.TemporaryFile() as file:
         stored = iterative.DiskMatrix(file, width, CPU)
         stored.append(x)
-        precondition = iterative.make_preconditioner(x[:40], len(x), penalty)
+        precondition = iterative.make_preconditioner(x[:40] - x[:40].mean(0), len(x), penalty)
         start = torch.zeros(width, 4)
         solutions.append(iterative.solve(stored, labels, weights, penalty, precondition, start))
     for weight, bias in solutions:

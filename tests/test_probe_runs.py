@@ -109,7 +109,7 @@ def test_a_validation_split_chooses_and_calibrates(probe, images, tmp_path):
     (root / "val/b_green").rename(root / "val/a_red")
     (root / "val/x").rename(root / "val/b_green")
     swapped = result_of(train(probe(data_root=root)))
-    assert right["held_out_loss"] < 0.5 and swapped["held_out_loss"] > 1
+    assert right["held_out_loss"] < 0.2 and swapped["held_out_loss"] > 0.5
 
 
 def test_gradient_steps_begin_at_the_finished_run(probe, tmp_path):

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from tiny_runs import result_of, write_images
 
-from spdlib import cli
+from spdlib import cli, scaffold
 
 ROOT = Path(__file__).resolve().parents[1]
 NAMES = {"a_red": r"=1+1 $\frac$", "b_green": "_crème 100%", "c_blue": "<b>x $y^$"}
@@ -44,12 +44,12 @@ def test_init_writes_the_workbook_and_overwrites_nothing(tmp_path, capsys):
 
 
 def test_init_says_how_to_get_a_missing_extra(tmp_path, capsys, monkeypatch):
-    cli.init(tmp_path)
+    scaffold.init(tmp_path)
     assert "pip install" not in capsys.readouterr().out
-    installed = cli.metadata.distributions
+    installed = scaffold.metadata.distributions
     without = lambda name: [] if name == "papermill" else installed(name=name)  # noqa: E731
-    monkeypatch.setattr(cli.metadata, "distributions", without)
-    cli.init(tmp_path)
+    monkeypatch.setattr(scaffold.metadata, "distributions", without)
+    scaffold.init(tmp_path)
     assert 'pip install "spdlib[workbook]"' in capsys.readouterr().out
 
 
@@ -58,7 +58,7 @@ def test_the_interpreters_path_stays_text(tmp_path, monkeypatch):
     python.write_text('#!/bin/sh\necho "ran $2"\n')
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
-    cli.init(tmp_path / "workbook")
+    scaffold.init(tmp_path / "workbook")
     assert make(tmp_path / "workbook", "plan").stdout == "ran spdlib.grid\n"
 
 
@@ -72,20 +72,21 @@ def test_compare_keeps_names_as_text_and_scores_one_model_on_the_test_images(tmp
     (green / "0.png").rename(blue / "x.png")
     (blue / "0.png").rename(red / "x.png")
     (data / "train" / NAMES["a_red"] / "notes.txt").touch()
-    cli.init(folder)
+    scaffold.init(folder)
     before = set(folder.iterdir())
-    settings = "pretrained=false image_size=64 epochs=2 fine_tune=true fine_tune_epochs=1"
+    settings = "pretrained=false image_size=64 fine_tune=true fine_tune_epochs=1"
     variables = ["HEADS=bcnn", "SEEDS=2", "DIM=8", "BACKBONES=test_resnet", f"SET={settings}"]
     done = make(folder, "compare", f"DATA={data}", *variables)
     assert done.returncode == 0, done.stderr
-    assert "within the noise" in done.stdout and "notes.txt" in done.stdout
+    assert "within the noise" in " ".join(done.stdout.split()) and "notes.txt" in done.stdout
 
     assert {path.name for path in set(folder.iterdir()) - before} == {"build", "runs"}
     assert {"/build/", "/runs/"} <= set((folder / ".gitignore").read_text().split())
     assert not (folder / "data/demo").exists()
-    configs = [result_of(run)["config"] for run in folder.glob("runs/folder-*")]
-    (final,) = [config for config in configs if config["val_fraction"] is None]
-    assert len(configs) == 5 and not final["freeze_backbone"]
+    summary = json.loads((folder / "build/compare/summary.json").read_text())
+    final = result_of(folder / summary["run"])["config"]
+    assert not final["freeze_backbone"] and final["epochs"] == 1
+    assert result_of(folder / final["start_from"])["config"]["fit"] == "probe"
 
     output = folder / "build/compare"
     assert len(list(output.glob("*.png"))) == 3

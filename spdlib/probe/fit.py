@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import one_hot
 
 from spdlib.probe import iterative
 from spdlib.probe.held_out import draw_sample, fit_sharpness
@@ -27,7 +27,8 @@ class Trial:
     penalty: float
     #: The factor that turns the ridge's scores into logits.
     sharpness: float
-    #: The cross-entropy of those logits, with every class counting the same.
+    #: The squared error of the probabilities (Brier's score), with every class counting the same.
+    #: It follows the accuracy more closely than the ridge's own error, and is less noisy.
     loss: float
     #: Each held-out image's predicted class.
     guesses: Tensor
@@ -102,7 +103,7 @@ class Probe:
             alpha, intercept = self._ridge.solve(penalty)
             scores = self._val_kernel @ alpha + intercept
         sharpness = fit_sharpness(scores, labels)
-        losses = cross_entropy(sharpness * scores, labels, reduction="none")
+        losses = ((sharpness * scores).softmax(1) - one_hot(labels, self.classes)).square().sum(1)
         loss = float(losses @ balancing_weights(labels)) / len(labels)
         return Trial(penalty, sharpness, loss, scores.argmax(1).cpu())
 

@@ -48,7 +48,7 @@ class DiskMatrix:
 def make_preconditioner(sample: Tensor, images: int, penalty: float) -> Callable[[Tensor], Tensor]:
     """A map that flattens the top of the spectrum of XᵀX + λI, as a sample of X's rows shows it.
 
-    A few strong directions are what would make conjugate gradients slow.
+    A few strong directions are what would make conjugate gradients slow. `sample` is centred.
     """
     eigenvalues, u = torch.linalg.eigh((sample @ sample.T).double())
     count = min(max(1, len(sample) // 4), int((eigenvalues > 1e-5 * eigenvalues[-1]).sum()))

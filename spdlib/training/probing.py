@@ -1,8 +1,10 @@
 """Give the probe a run's images."""
 
+import time
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from spdlib.datasets import near_copy_groups
 from spdlib.heads import head_class
@@ -20,8 +22,11 @@ class Probing:
     @torch.no_grad()
     def __init__(self, setting: Setting, cache: FeatureCache) -> None:
         dataset, sources = setting.dataset, setting.config.sources or ()
-        splits = [dataset.train, dataset.val] if dataset.val else [dataset.train]
-        self.train, *val = setting.features(cache, splits, list(dict.fromkeys(["last", *sources])))
+        splits = [dataset.train, dataset.test, *([dataset.val] if dataset.val else [])]
+        stored = list(dict.fromkeys(["last", *sources]))
+        self.train, self.test, *val = setting.features(cache, splits, stored)
+        #: When the features were ready, which is where the probe's own time begins.
+        self.began = time.perf_counter()
         self.val, self.classes = next(iter(val), None), len(dataset.classes)
         sample = kernel_sample(self.train.labels)
 
@@ -36,6 +41,12 @@ class Probing:
         for source, branch in self.head.branches.items():
             torch.manual_seed(setting.config.seed)
             self.parts[source] = start_branch(source, branch, self.train, sample)
+
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        """The labels and the groups of the images on which trials are judged."""
+        judge = self.val or self.train
+        sample = kernel_sample(judge.labels)
+        return judge.labels[sample], sample if self.val else self.groups[sample]
 
     def probe(self, sources: Sequence[str]) -> Probe:
         parts = [self.parts[source] for source in sources]

@@ -103,8 +103,6 @@ def _run(config: RunConfig, dataset: Dataset, machine: Machine, folder: Path) ->
 def _probe(setting: Setting, cache: FeatureCache, folder: Path) -> Fitted:
     config, dataset, machine = setting.config, setting.dataset, setting.machine
     sources = config.sources or ()
-    setting.features(cache, [dataset.images], list(dict.fromkeys(["last", *sources])))
-    start = time.perf_counter()
     probing = Probing(setting, cache)
     _check_unedited(setting, folder)
     probe = probing.probe(sources)
@@ -113,9 +111,8 @@ def _probe(setting: Setting, cache: FeatureCache, folder: Path) -> Fitted:
     weight, bias = probe.classifier(trial, cache.folder)
     model.classifier.load_state_dict({"weight": weight, "bias": bias})
     fitted = time.perf_counter()
-    (test,) = setting.features(cache, [dataset.test], sources)
-    scores = score(model, Feed(test, machine), machine, 16, mirror=False)
-    timings = {"train": fitted - start, "test": time.perf_counter() - fitted}
+    scores = score(model, Feed(probing.test, machine), machine, 16, mirror=False)
+    timings = {"train": fitted - probing.began, "test": time.perf_counter() - fitted}
     result = {
         "penalty": trial.penalty,
         "held_out_loss": trial.loss,

@@ -1,0 +1,91 @@
+"""The figures of a comparison."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+
+from spdlib.compare.outcome import Outcome
+from spdlib.compare.ranking import BASELINE, Ranking
+from spdlib.inference import TrainedModel
+from spdlib.report import head_colour, literal
+from spdlib.report.heat_maps import heat_map, show_heat_map, show_image
+
+MOST_CLASSES = 30
+EXAMPLES = 4
+
+
+def plot_ranking(ranking: Ranking) -> Figure:
+    """Each candidate's accuracy and its gain over GAP, with their intervals."""
+    count = len(ranking.candidates)
+    fig, (left, right) = plt.subplots(1, 2, figsize=(9, 1 + 0.3 * count), sharey=True)
+    for y, candidate in enumerate(ranking.candidates):
+        shown = [(left, ranking.accuracy(candidate))]
+        if candidate.head != BASELINE:
+            shown.append((right, ranking.gain(candidate)))
+        for ax, interval in shown:
+            ax.hlines(y, interval.low, interval.high, color=head_colour(candidate.head), lw=2)
+            ax.plot(interval.mean, y, "o", color=head_colour(candidate.head))
+    left.set_yticks(range(count), [literal(candidate.label) for candidate in ranking.candidates])
+    left.set(xlabel="Held-out accuracy (%)", ylim=(count - 0.5, -0.5))
+    right.axvline(0, color=head_colour(BASELINE), linewidth=1)
+    right.set(xlabel="Gain over the best GAP (points)")
+    return fig
+
+
+def plot_confusion(outcome: Outcome) -> Figure:
+    """The confusion matrix of the test images, for the most confused classes if there are many."""
+    labels, guesses, classes = outcome.labels, outcome.guesses, outcome.data.classes
+    wrong = ~outcome.hits
+    errors = np.bincount([*labels[wrong], *guesses[wrong]], minlength=len(classes))
+    shown = np.sort(np.argsort(-errors, kind="stable")[:MOST_CLASSES])
+    counts = (labels[:, None] == shown).T.astype(int) @ (guesses[:, None] == shown)
+    shares = counts / np.bincount(labels, minlength=len(classes))[shown, None].clip(1)
+
+    side = 3 + 0.2 * len(shown)
+    fig, ax = plt.subplots(figsize=(side, side))
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        style = {"ha": "center", "va": "center", "size": 7, "color": colour, "in_layout": False}
+        ax.text(column, row, counts[row, column], **style)  # type: ignore[arg-type]
+    names = [_short(classes[label]) for label in shown]
+    ax.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor")
+    ax.set_yticks(range(len(shown)), names)
+    some = f", {len(shown)} most confused classes" if len(shown) < len(classes) else ""
+    ax.set(xlabel="Predicted class", ylabel="True class", title=f"Test images{some}")
+    ax.grid(False)
+    return fig
+
+
+def plot_evidence(outcome: Outcome, model: TrainedModel) -> Figure:
+    """The surest mistakes and hits, each above the heat map of its predicted class."""
+    data, hits = outcome.data, outcome.surest(right=True)
+    first_of_class = np.sort(np.unique(outcome.labels[hits], return_index=True)[1])
+    groups = {
+        "The surest mistakes": outcome.surest(right=False)[:EXAMPLES],
+        "The surest hits, one per class": hits[first_of_class][:EXAMPLES],
+    }
+    groups = {title: indices for title, indices in groups.items() if len(indices)}
+    colours = model.backbone.mean, model.backbone.std
+
+    fig = plt.figure(figsize=(1.6 * EXAMPLES, 3.7 * len(groups)))
+    panels = fig.subfigures(len(groups), squeeze=False).flat
+    for panel, (title, indices) in zip(panels, groups.items(), strict=True):
+        panel.suptitle(title)
+        axes = panel.subplots(2, EXAMPLES)
+        for ax in axes[:, len(indices) :].flat:
+            ax.set_axis_off()
+        for i, (above, below) in zip(indices, axes.T, strict=False):
+            image, guess = model.preprocess(data.root / data.test.paths[i]), int(outcome.guesses[i])
+            show_image(above, image, *colours)
+            above.set_title(_short(data.classes[outcome.labels[i]]), size=7)
+            show_image(below, image, *colours, grey=True)
+            show_heat_map(below, heat_map(model, image, guess, most_side=7)[0])
+            caption = f"→ {_short(data.classes[guess], 18)}, {outcome.confidence[i]:.0%}"
+            below.set_xlabel(caption, size=7)
+    return fig
+
+
+def _short(name: str, width: int = 24) -> str:
+    """A name that fits a plot. The tables have the whole names."""
+    return literal(name if len(name) <= width else f"{name[: width // 2]}…{name[1 - width // 2 :]}")
