@@ -109,7 +109,7 @@ def test_every_problem_is_named_at_once(tmp_path):
     write_classes(tmp_path, "train/a", "train/b", "val/a", "val/b", "val/stranger")
     write_images(tmp_path, "train/lonely/0.png", "val/lonely/0.png")
     (tmp_path / "train/nothing").mkdir()
-    (tmp_path / "train/a/phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    (tmp_path / "train/a/photo.cr3").write_bytes(b"\0\0\0\x18ftypcrx ")
     (tmp_path / "train/a/gone.png").symlink_to("nowhere")
     (tmp_path / "train/b/cut.png").write_bytes((tmp_path / "train/b/0.png").read_bytes()[:60])
     shutil.copy(tmp_path / "train/a/0.png", tmp_path / "val/b/renamed.png")
@@ -118,7 +118,7 @@ def test_every_problem_is_named_at_once(tmp_path):
         "'nothing' is empty",
         "'stranger' is only in the test split",
         "train/a/gone.png does not exist",
-        "train/a/phone.heic: it is damaged or not an image",
+        "train/a/photo.cr3: it is damaged or not an image",
         "train/b/cut.png: image file is truncated",
         "both splits: train/a/0.png and val/b/renamed.png",
     ]

@@ -1,20 +1,34 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 from image_trees import labelled, link_images, write_classes, write_images
+from PIL import Image
 from scipy.io import loadmat, savemat
 
-from spdlib.datasets import OFFICIAL, check_images, checks, load_dataset, official_counts
+from spdlib.datasets import (
+    DATASETS,
+    OFFICIAL,
+    Dataset,
+    Split,
+    check_images,
+    index,
+    load_dataset,
+    official_counts,
+    recognise,
+)
+from spdlib.datasets.record import Counts, Record, View
 
 
 @pytest.fixture
 def lists(shared, tmp_path, monkeypatch):
     """Copy a dataset's full-size lists. Its images will all be one file: no need to decode each."""
-    monkeypatch.setattr(checks, "MOST_DECODED", 0)
+    monkeypatch.setattr(index, "MOST_READ", 0)
 
     def copy(folder):
         for file in (shared / "data/splits" / folder).rglob("*.*"):
@@ -100,6 +114,128 @@ def test_cars(lists):
         load_dataset("cars", root)
 
 
+def write_lists(root, **files):
+    for name, rows in files.items():
+        file = root / f"{name.replace('__', '/')}.txt"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("\n".join(rows))
+
+
+def tiny_mit(root):
+    train, test = ["bar/a b.jpg", "gym/1.jpg"], ["gym/2.jpg"]
+    write_lists(root, TrainImages=train, TestImages=test)
+    return {"Images/bar/a b.jpg": "bar", "Images/gym/1.jpg": "gym"}, {"Images/gym/2.jpg": "gym"}
+
+
+def tiny_birds(root):
+    write_lists(
+        root,
+        images=["1 a/1.jpg", "2 b/2.jpg", "7 b/7.jpg"],
+        classes=["1 001.Auk", "9 009.Tern"],
+        image_class_labels=["7 9", "2 9", "1 1"],
+        train_test_split=["1 1", "2 0", "7 1"],
+    )
+    train = {"images/a/1.jpg": "001.Auk", "images/b/7.jpg": "009.Tern"}
+    return train, {"images/b/2.jpg": "009.Tern"}
+
+
+def tiny_aircraft(root):
+    write_lists(
+        root,
+        data__variants=["F/A-18", "Cessna 172"],
+        data__images_variant_trainval=["0000001 Cessna 172", "0000002 F/A-18"],
+        data__images_variant_test=["0000003 F/A-18"],
+    )
+    train = {"data/images/0000001.jpg": "Cessna 172", "data/images/0000002.jpg": "F/A-18"}
+    return train, {"data/images/0000003.jpg": "F/A-18"}
+
+
+def tiny_cars(root):
+    (root / "devkit").mkdir(parents=True)
+    savemat(root / "devkit/cars_meta.mat", {"class_names": np.array(["Ram C/V", "Audi"], object)})
+    for file, rows in [
+        ("devkit/cars_train_annos.mat", [(2, "1.jpg"), (1, "2.jpg")]),
+        ("cars_test_annos_withlabels.mat", [(1, "1.jpg")]),
+    ]:
+        savemat(root / file, {"annotations": np.array(rows, [("class", "O"), ("fname", "O")])})
+    train = {"cars_train/1.jpg": "Audi", "cars_train/2.jpg": "Ram C/V"}
+    return train, {"cars_test/1.jpg": "Ram C/V"}
+
+
+def tiny_dtd(root):
+    write_lists(root, labels__train1=["a/1.jpg"], labels__val1=["b/2.jpg"])
+    write_lists(root, labels__test1=["b/3.jpg"])
+    return {"images/a/1.jpg": "a", "images/b/2.jpg": "b"}, {"images/b/3.jpg": "b"}
+
+
+@pytest.mark.parametrize("write", [tiny_mit, tiny_birds, tiny_aircraft, tiny_cars, tiny_dtd])
+def test_official_layouts_are_recognised_and_read(tmp_path, write):
+    name, root = write.__name__.removeprefix("tiny_"), tmp_path / "unpacked"
+    train, test = write(root)
+    write_images(root, *train, *test)
+    assert recognise(root) == recognise(tmp_path) == name
+    dataset = load_dataset(name, tmp_path)
+    assert (labelled(dataset, "train"), labelled(dataset, "test")) == (train, test)
+    write_classes(tmp_path, "mine")
+    assert recognise(tmp_path) == recognise(tmp_path / "mine") == "folder"
+
+
+def test_mini_imagenet_in_one_folder(tmp_path):
+    for split, wnid in zip(["train", "val", "test"], [f"n0000000{i}" for i in "123"], strict=True):
+        names = [f"{wnid}{position:08}.jpg" for position in range(10)]
+        link_images(tmp_path / "images", names)
+        rows = ["filename,label", *(f"{name},{wnid}" for name in names)]
+        (tmp_path / f"{split}.csv").write_text("\n".join(rows))
+    dataset = load_dataset(recognise(tmp_path), tmp_path)
+    assert (len(dataset.train), dataset.test.labels) == (27, [0, 1, 2])
+    assert all(path[7:16] == name for path, name in labelled(dataset, "train").items())
+
+
+def test_imagenet100_in_kaggles_layout(tmp_path):
+    folders = [f"{split}/n{i}" for i in range(1, 5) for split in (f"train.X{i}", "val.X")]
+    write_classes(tmp_path, *folders)
+    dataset = load_dataset(recognise(tmp_path), tmp_path)
+    assert (dataset.name, len(dataset.train), len(dataset.test)) == ("imagenet100", 12, 12)
+    assert_labelled_by_folder(dataset)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("dtd", (80, 20)), ("aircraft", (66, 34))])
+def test_the_papers_sizes(tmp_path, name, sizes):
+    images = Split([f"{i}.jpg" for i in range(100)], [0] * 100)
+    official = Dataset(
+        name, tmp_path, ["a"], images.take(range(67)), images.take(range(67, 100)), ""
+    )
+    paper = OFFICIAL[name].paper_split(official)
+    assert (len(paper.train), len(paper.test)) == sizes
+    assert sorted(paper.images.paths) == sorted(images.paths)
+
+
+@pytest.mark.parametrize("most_read", [0, 1000])
+def test_replacing_any_image_changes_the_fingerprint(tmp_path, monkeypatch, most_read):
+    monkeypatch.setattr(index, "MOST_READ", most_read)
+    write_classes(tmp_path, "train/a", "train/b", "val/a", "val/b", count=20)
+    before = load_dataset("dtd", tmp_path)
+    whole, sampled = before.fingerprint(), before.sampled_fingerprint()
+    Image.new("RGB", (9, 9)).save(tmp_path / before.train.paths[1])  # outside the sample
+    after = load_dataset("dtd", tmp_path)
+    assert after.fingerprint() != whole and after.sampled_fingerprint() == sampled
+
+
+def test_a_new_dataset_is_one_record(tmp_path, monkeypatch):
+    record = Record("Pets", image_size=96, view=View(keep_shape=True), counts=Counts(2, 6, 6))
+    for records in (DATASETS, OFFICIAL):
+        monkeypatch.setitem(records, "pets", record)
+    write_classes(tmp_path / "pets", "train/a", "train/b", "test/a", "test/b")
+    dataset = load_dataset("pets", tmp_path)
+    check_images(dataset)
+    assert (dataset.name, len(dataset.test), dataset.is_sample) == ("pets", 6, False)
+
+
+def test_importing_needs_no_torch():
+    code = "import sys, spdlib.datasets; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_cars_in_one_folder(tmp_path):
     rows = [("car_ims/1.jpg", 2, 0), ("car_ims/2.jpg", 1, 0), ("car_ims/3.jpg", 2, 1)]
     annotations = np.array(rows, [("relative_im_path", "O"), ("class", "O"), ("test", "O")])
@@ -177,12 +313,12 @@ def test_imagenet100_from_imagenet(tmp_path):
 def test_inaturalist(tmp_path):
     names = {2: "Morus alba", 0: "Zea mays", 1: "Morus alba"}
     for split, prefix, ids in [("train", "train_val_images/", range(6)), ("val", "", range(6, 9))]:
-        index = {
+        listed = {
             "images": [{"id": i, "file_name": f"{prefix}Plantae/A b/{i}.jpg"} for i in ids],
             "annotations": [{"id": -i, "image_id": i, "category_id": i % 3} for i in ids[::-1]],
             "categories": [{"id": i, "name": name} for i, name in names.items()],
         }
-        (tmp_path / f"{split}2017.json").write_text(json.dumps(index))
+        (tmp_path / f"{split}2017.json").write_text(json.dumps(listed))
     link_images(tmp_path / "train_val_images/Plantae/A b", [f"{i}.jpg" for i in range(9)])
     dataset = load_dataset("inaturalist", tmp_path)
     check_images(dataset)  # although its splits share an image

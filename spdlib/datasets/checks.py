@@ -2,43 +2,51 @@
 
 import os
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
-from pathlib import Path
+from itertools import combinations, groupby
 
+from spdlib.datasets.copies import near_copy_groups
+from spdlib.datasets.depth import levels_for
 from spdlib.datasets.files import some
-from spdlib.datasets.images import open_image
-from spdlib.datasets.index import Dataset, content_hash
+from spdlib.datasets.index import Dataset, Split
+from spdlib.datasets.survey import Finding, survey
 
-MOST_DECODED = 20_000  # of an official dataset; in a larger one the files need only exist
 MOST_LISTED = 100  # problems of one kind
-
-_readable: set[str] = set()  # fingerprints of a user's images that this process has decoded
 
 
 def check_images(dataset: Dataset) -> None:
-    """Raise a ValueError that names every problem, and warn of what is left out.
+    """Raise a ValueError that names every problem, and warn of all that is doubtful or left out.
 
     Problems are missing, unreadable and oversized images, classes with fewer than two training
-    images, and, in a user's own data, an image that is in both splits. The official splits are
+    images, and, in a user's own data, a file that is in two splits. The published splits are
     taken as they are, since some of them are known to share a few photographs.
     """
-    if dataset.skipped:
-        skipped = some(dataset.skipped, MOST_LISTED)
-        warnings.warn(f"not used in {dataset.root}: {skipped}", stacklevel=2)
+    _warn(f"not used in {dataset.root}", dataset.skipped, MOST_LISTED)
+    paths = dataset.images.paths
+    findings = {} if dataset.is_huge else dict(zip(paths, survey(dataset.root, paths), strict=True))
     lines = []
-    for kind in (_class_problems, _file_problems, _leaks):
-        problems = list(kind(dataset))
+    kinds = _class_problems(dataset), _file_problems(dataset, findings), _leaks(dataset, findings)
+    for problems in map(list, kinds):
         lines += problems[:MOST_LISTED]
         if len(problems) > MOST_LISTED:
             lines.append(f"and {len(problems) - MOST_LISTED:,} more of this kind")
     if lines:
         raise ValueError("\n- ".join([f"the data in {dataset.root} can't be used yet:", *lines]))
     tested = set(dataset.test.labels)
-    if untested := [repr(name) for i, name in enumerate(dataset.classes) if i not in tested]:
-        warnings.warn(f"no test images, so no score, for: {some(untested)}", stacklevel=2)
+    untested = [repr(name) for label, name in enumerate(dataset.classes) if label not in tested]
+    _warn("no test images, so no score, for", untested)
+    if dataset.name == "folder":
+        stacks = [path for path, found in findings.items() if found.is_stack]
+        _warn("only the first frame, slice or page is used of", stacks)
+        dim = [path for path, found in findings.items() if _is_nearly_flat(dataset, found)]
+        _warn("under 16 grey levels remain, so the bit depths may be mixed, of", dim)
+        _warn_of_copies(dataset)
+
+
+def _warn(message: str, names: list[str], most: int = 10) -> None:
+    if names:
+        warnings.warn(f"{message}: {some(names, most)}", stacklevel=3)
 
 
 def missing_files(dataset: Dataset) -> list[str]:
@@ -54,12 +62,14 @@ def missing_files(dataset: Dataset) -> list[str]:
 
 def _class_problems(dataset: Dataset) -> Iterator[str]:
     train, test = Counter(dataset.train.labels), Counter(dataset.test.labels)
+    anywhere = set(dataset.images.labels)
     remedy = "add training images, or leave it out with `classes`"
     for label, name in enumerate(dataset.classes):
         if train[label] == 1:
             yield f"class {name!r} has only one training image; {remedy}"
-        elif not train[label] and test[label]:
-            yield f"class {name!r} is only in the test split; check its spelling, {remedy}"
+        elif not train[label] and label in anywhere:
+            split = "test" if test[label] else "val"
+            yield f"class {name!r} is only in the {split} split; check its spelling, {remedy}"
         elif not train[label]:
             yield f"class {name!r} is empty; {remedy}"
     if len(dataset.classes) < 2:
@@ -68,32 +78,52 @@ def _class_problems(dataset: Dataset) -> Iterator[str]:
         yield "there are no test images; a class needs three different images to be split"
 
 
-def _file_problems(dataset: Dataset) -> Iterator[str]:
-    paths = dataset.images.paths
-    if dataset.name != "folder" and len(paths) > MOST_DECODED:
+def _file_problems(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
+    if dataset.is_huge:
         yield from (f"{dataset.root / path} does not exist" for path in missing_files(dataset))
-    elif dataset.name != "folder" or dataset.fingerprint() not in _readable:
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            outcomes = pool.map(lambda path: _decode_problem(dataset.root / path), paths)
-            problems = [problem for problem in outcomes if problem]
-        if not problems:
-            _readable.add(dataset.fingerprint())
-        yield from problems
+    for path, found in findings.items():
+        if found.problem:
+            yield found.problem
+        elif found.span:
+            try:
+                levels_for(found.span, dataset.decoding)
+            except ValueError as error:
+                yield f"can't read {dataset.root / path}: {error}"
 
 
-def _decode_problem(path: Path) -> str | None:
-    try:
-        open_image(path, min_side=1)
-    except (FileNotFoundError, ValueError) as error:
-        return str(error)
-    return None
+def _splits(dataset: Dataset) -> list[Split]:
+    return [split for split in (dataset.train, dataset.val, dataset.test) if split]
 
 
-def _leaks(dataset: Dataset) -> Iterator[str]:
-    if dataset.name != "folder":
-        return
-    train = {content_hash(dataset.root / path): path for path in dataset.train.paths}
-    for path in dataset.test.paths:
-        twin = train.get(content_hash(dataset.root / path))
-        if twin and (dataset.root / path).is_file():
-            yield f"the same image is in both splits: {twin} and {path}; remove one"
+def _leaks(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
+    for first, second in combinations(_splits(dataset) if dataset.name == "folder" else [], 2):
+        twins = {findings[path].content: path for path in first.paths if not findings[path].problem}
+        for path in second.paths:
+            if twin := twins.get(findings[path].content):
+                yield f"the same image is in both splits: {twin} and {path}; remove one"
+
+
+def _is_nearly_flat(dataset: Dataset, found: Finding) -> bool:
+    if found.span is None:
+        return False
+    black, white = levels_for(found.span, dataset.decoding)
+    return 0 < found.span.high - found.span.low < (white - black) / 16
+
+
+def _warn_of_copies(dataset: Dataset) -> None:
+    images = dataset.images
+    sides = [side for side, split in enumerate(_splits(dataset)) for _ in split.paths]
+    groups = defaultdict(list)
+    for index, group in enumerate(near_copy_groups(dataset, images)):
+        groups[group].append(index)
+    for message, values in [
+        ("near-copies cross the split, and flatter the score", sides),
+        ("the same photograph has two labels", images.labels),
+    ]:
+        pairs = [
+            f"{images.paths[first]} and {images.paths[other]}"
+            for first, *others in groups.values()
+            for other in others
+            if values[other] != values[first]
+        ]
+        _warn(message, pairs, MOST_LISTED)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from spdlib.datasets.files import listing, normal, scan, some
+from spdlib.datasets.files import is_image, listing, normal, scan, some
 from spdlib.datasets.index import Dataset, make_split
 from spdlib.datasets.roles import SEEDED, plain_role, roles_of
 
@@ -63,7 +63,7 @@ class Tree:
         if bare and self.test_split != SEEDED:
             raise ValueError(
                 f"{self.root / bare[0]} has no class folders. Sort it into classes, or set "
-                f"test_split={SEEDED} to leave it out and split the other images"
+                f"test_split to another folder, or to {SEEDED} to split the images that have labels"
             )
         if self.split_level and self.test_split != SEEDED:
             folders = {names for names in folders if self._role(names)}
@@ -118,6 +118,8 @@ def read_folders(
     parts: dict[str, list[tuple[str, str]]] = {role: [] for role in splits}
     classes, skipped = set(), []
     roles = {split: role for role in splits for split in splits[role]}
+    folders, files = listing(root)
+    skipped += [f"{name}/" for name in folders if name not in roles] + [*filter(is_image, files)]
     for split, role in roles.items():
         class_folders, loose = listing(root / split)
         if not class_folders:

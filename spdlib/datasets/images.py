@@ -1,21 +1,25 @@
 """Decode an image file to the pixels that a viewer shows."""
 
-import io
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
+from spdlib.datasets.depth import levels_for
 from spdlib.datasets.index import Decoding, Split
+from spdlib.datasets.picture import MAX_PIXELS, TOO_LARGE, Picture
 
-MAX_PIXELS = 80_000_000
-# Not all that Pillow opens: it hands EPS, a program, to Ghostscript. HEIF needs a plug-in.
+# Not all that Pillow opens: it hands EPS, a program, to Ghostscript.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "HEIF", "JPEG2000", "PPM", "TGA")
+_TIFF_OPENINGS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+Image.init()
+register_heif_opener()
 
 
 def open_image(
@@ -23,76 +27,100 @@ def open_image(
 ) -> Image.Image:
     """Read an image as 8-bit sRGB: upright, on white where transparent, its first frame.
 
-    With `min_side`, a JPEG is decoded at up to an eighth of its size, which is several times
-    faster, as long as both sides keep that many pixels. Errors name the file.
+    With `min_side`, a JPEG is decoded at down to an eighth of its size, which is several times
+    faster, as long as both sides keep that many pixels. `decoding` is the dataset's, and gives
+    black and white for images of more than 8 bits. Errors name the file.
     """
-    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels; scale it down"
-    Image.init()
+    with naming_errors(path):
+        return shown(read_picture(path, min_side), decoding)
+
+
+def shown(picture: Picture, decoding: Decoding | None = None) -> Image.Image:
+    return picture.show(levels_for(picture.span, decoding) if picture.span else None)
+
+
+@contextmanager
+def naming_errors(path: str | Path) -> Iterator[None]:
+    """Turn any failure to read a file into an error that names the file and the cause."""
     try:
-        with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(too_large)
-            if min_side:
-                image.draft(None, (min_side, min_side))
-            image.load()
-            with suppress(Exception):  # damaged EXIF data doesn't stop a viewer either
-                ImageOps.exif_transpose(image, in_place=True)
-            return _as_shown(image, decoding)
+        yield
+        return
     except FileNotFoundError:
         raise FileNotFoundError(f"{path} does not exist") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        reason = too_large
+        reason = TOO_LARGE
     except UnidentifiedImageError:
-        reason = "it is damaged or not an image that we read; save it as JPEG, PNG or TIFF"
+        reason = f"it is damaged or not an image in a format that we read ({', '.join(FORMATS)})"
     except Exception as error:  # decoders fail with errors of many types
-        reason = str(error)
+        reason = str(error).strip()
     raise ValueError(f"can't read {path}: {reason}")
 
 
-def _as_shown(image: Image.Image, decoding: Decoding | None) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image, decoding)
-    alpha = None
-    if image.has_transparency_data:
-        grey = image.mode in ("1", "L", "LA")
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-        image = image.convert("L" if grey else "RGB")
-    elif image.mode not in ("RGB", "L", "CMYK"):
-        image = image.convert("RGB")
-    if profile and (transform := _to_srgb(profile, image.mode)):
-        image = transform.apply(image)
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if alpha is not None:
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+def read_picture(path: str | Path, min_side: int | None = None) -> Picture:
+    """Give a file to the reader that is made for it."""
+    # Pillow gets the open file: given its name, it scrambles an uncompressed TIFF that is turned.
+    with Path(path).open("rb") as file:
+        opening = file.read(26)
+        file.seek(0)
+        if opening.startswith(_TIFF_OPENINGS):
+            return _read_tiff(file)
+        # In a PNG's header, these are 16 bits of colour or of grey with transparency.
+        if opening.startswith(b"\x89PNG") and opening[24:] in (b"\x10\2", b"\x10\4", b"\x10\6"):
+            return _read_deep_png(file)
+        return read_with_pillow(file, min_side)
+
+
+def read_with_pillow(file: BinaryIO | Path, min_side: int | None = None) -> Picture:
+    with _opened(file) as image:
+        # HEIF's draft is its embedded thumbnail, which is good enough only for the checks.
+        if min_side and (image.format != "HEIF" or min_side <= 64):
+            image.draft(None, (min_side, min_side))
+        image.load()
+        is_stack = image.format == "TIFF" and getattr(image, "is_animated", False)
+        with suppress(Exception):  # damaged EXIF data doesn't stop a viewer either
+            ImageOps.exif_transpose(image, in_place=True)
+        picture = Picture(image, image.info.get("icc_profile"), is_stack)
+        if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
+            values = np.asarray(image)
+            picture.pixels = values[..., None]
+            if "transparency" in image.info:
+                picture.alpha = np.uint8(255) * (values != image.info["transparency"])
+        return picture
+
+
+def _opened(file: BinaryIO | Path) -> Image.Image:
+    image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise ValueError(TOO_LARGE)
     return image
 
 
-def _to_8_bits(image: Image.Image, decoding: Decoding | None) -> Image.Image:
-    """Scale deep grey levels; Pillow's own conversion clips them at 255."""
-    white = 1 if image.mode == "F" else (decoding or {}).get("integer", [0, 65535])[1]
-    values = np.asarray(image, dtype=np.float32)
-    if not 0 <= values.min() <= values.max() <= white:
-        raise ValueError(
-            f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, "
-            "so black and white are unknown; save it with 8 or 16 bits"
-        )
-    values = np.where(values == image.info.get("transparency", -1), white, values)
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def _read_tiff(file: BinaryIO) -> Picture:
+    from spdlib.datasets.tiff import read_tiff  # tifffile is slow to import
 
-
-@lru_cache(maxsize=32)
-def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a damaged or unfitting profile, which viewers ignore too."""
+    if picture := read_tiff(file):
+        return picture
     try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if ImageCms.getProfileDescription(source).startswith("sRGB IEC61966"):
-            return None
-        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError):
-        return None
+        picture = read_with_pillow(file)
+    except UnidentifiedImageError:
+        raise ValueError("we can't convert this TIFF's colour space; save it as RGB") from None
+    picture.is_unusual = True
+    return picture
+
+
+def _read_deep_png(file: BinaryIO) -> Picture:
+    """Pillow keeps only the upper 8 of these 16 bits, which may be all but empty."""
+    from imagecodecs import png_decode
+
+    with _opened(file) as image:
+        profile, has_alpha = image.info.get("icc_profile"), image.mode.endswith("A")
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    file.seek(0)
+    values = png_decode(file.read())
+    colour = values[..., [0, 0, 0] if values.shape[-1] == 2 else [0, 1, 2]]
+    alpha = (values[..., -1] >> 8).astype(np.uint8) if has_alpha else None
+    return Picture(colour, profile, alpha=alpha, orientation=orientation)
 
 
 class LabelledImages:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from spdlib.datasets.catalog import OFFICIAL, PROTOCOLS, official_counts, record_of
 from spdlib.datasets.demo import write_demo
+from spdlib.datasets.depth import find_decoding
 from spdlib.datasets.files import normal
 from spdlib.datasets.folder import read_folders
 from spdlib.datasets.index import Dataset
 from spdlib.datasets.locate import has_official_layout, locate
 from spdlib.datasets.own import LAYOUTS, read_own
 from spdlib.datasets.splits import hold_out, select_classes
+from spdlib.datasets.survey import survey
 
 TEST_SHARE = 0.2
 
@@ -52,6 +54,8 @@ def load_dataset(
         dataset = _load_official(name, root, paper=protocol == "paper")
     if classes is not None:
         dataset = select_classes(dataset, classes)
+    if name == "folder":
+        dataset = _with_decoding(dataset)
     if name in OFFICIAL:
         full = official_counts(name)
         if len(dataset.classes) > full.classes:
@@ -116,3 +120,12 @@ def _load_own(root: Path, labels_from: str | int | None, test_split: str | int |
         words = f"seeded {TEST_SHARE:.0%} of each class as test"
         dataset = hold_out(dataset, TEST_SHARE, "test", words)
     return dataset
+
+
+def _with_decoding(dataset: Dataset) -> Dataset:
+    """Note how a user's images are to be decoded. The training images alone set the levels."""
+    paths = dataset.images.paths
+    findings = dict(zip(paths, survey(dataset.root, paths), strict=True))
+    spans = [span for path in dataset.train.paths if (span := findings[path].span)]
+    anew = any(findings[path].decoded_anew for path in (dataset.train + dataset.test).paths)
+    return replace(dataset, decoding=find_decoding(spans), decoded_anew=anew)

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from spdlib.datasets.copies import near_copy_groups
 from spdlib.datasets.files import normal
-from spdlib.datasets.index import Dataset, Split, content_hash, make_split
+from spdlib.datasets.index import Dataset, Split, make_split
 
 
 def draw(keys: Sequence[str], count: int, purpose: str) -> set[str]:
@@ -38,12 +39,14 @@ def divide(
 def hold_out(dataset: Dataset, fraction: float, purpose: str, protocol: str) -> Dataset:
     """Replace the test split by `fraction` of each class's training images.
 
-    A class gives at least one image and keeps at least two. Copies of one of a user's images
-    stay on the same side.
+    Copies and near-copies stay on the same side, and count as one image. A class gives at least
+    one image and keeps at least two.
     """
-    keys = dataset.train.paths
-    if dataset.name == "folder":
-        keys = [content_hash(dataset.root / path) for path in keys]
+    keys = dataset.image_hashes(dataset.train) if dataset.name == "folder" else dataset.train.paths
+    if dataset.name != "demo":  # whose patches overlap on purpose
+        groups = near_copy_groups(dataset)
+        least = dict(sorted(zip(groups, keys, strict=True), reverse=True))
+        keys = [least[group] for group in groups]
 
     def count(label: int, size: int) -> int:
         return max(0, min(max(1, round(fraction * size)), size - 2))

@@ -1,0 +1,173 @@
+"""The files of microscopes, scanners, scientific software and phones."""
+
+from dataclasses import replace
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from spdlib.datasets import check_images, load_dataset
+from spdlib.datasets.images import LabelledImages, open_image
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+COLOUR = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
+GREY, PLANES = COLOUR[..., 0], np.moveaxis(COLOUR, -1, 0)
+RAMP = np.arange(256, dtype=np.uint8)
+BLUE_GREEN_RED = [np.outer(colour, RAMP).astype(np.uint8) for colour in np.eye(3)[::-1]]
+OME_BLUE_GREEN_RED = {"axes": "CYX", "Channel": {"Color": [0xFFFF, 0xFF00FF, -0xFFFF01]}}
+
+
+def deep(values, bits=16):
+    return np.rint(values * ((2**bits - 1) / 255)).astype(np.uint16)
+
+
+def as_rgb(values):
+    return np.broadcast_to(np.atleast_3d(values), (*values.shape[:2], 3))
+
+
+def imagej(axes, **more):
+    return {"imagej": True, "metadata": {"axes": axes, **more}}
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "expected"),
+    [
+        (65535 - deep(GREY), {"photometric": "miniswhite"}, GREY),
+        (255 - GREY, {"photometric": "miniswhite"}, GREY),
+        (deep(GREY), {"byteorder": ">", "bigtiff": True, "tile": (16, 16)}, GREY),
+        (GREY / 255, {}, GREY),
+        (np.int8(np.int16(GREY) - 128), {}, GREY),
+        (deep(GREY, 12), {"bitspersample": 12}, GREY),
+        (np.float32(COLOUR / 255), {"photometric": "rgb", "compression": "lzw"}, COLOUR),
+        (deep(PLANES), {"photometric": "rgb", "planarconfig": "separate"}, COLOUR),
+        (COLOUR, {"photometric": "minisblack", "planarconfig": "contig"}, COLOUR),
+        (COLOUR, {"photometric": "minisblack"}, COLOUR),
+        (COLOUR, {"photometric": "rgb", "compression": "zstd"}, COLOUR),
+        (PLANES, imagej("CYX"), COLOUR),
+        (PLANES[:2], imagej("CYX"), COLOUR * [1, 1, 0]),
+        (PLANES[::-1], imagej("CYX", mode="composite", LUTs=BLUE_GREEN_RED), COLOUR),
+        (np.stack([PLANES, 255 - PLANES]), imagej("ZCYX"), COLOUR),
+        (PLANES, imagej("ZYX"), GREY),
+        (np.stack([PLANES, 255 - PLANES], 1), {"ome": True, "metadata": {"axes": "CZYX"}}, COLOUR),
+        (PLANES[::-1], {"ome": True, "metadata": OME_BLUE_GREEN_RED}, COLOUR),
+        (np.dstack([GREY, 0 * GREY]), {"extrasamples": ["unassalpha"]}, 255 + 0 * GREY),
+    ],
+)
+def test_tiff_layouts(tmp_path, stored, options, expected):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert np.array_equal(open_image(tmp_path / "a.tif"), as_rgb(expected))
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "CMYK"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_tiff_equals_a_turned_png(tmp_path, mode, orientation):
+    image, exif = Image.fromarray(COLOUR).convert(mode), Image.Exif()
+    exif[0x0112] = orientation
+    image.save(tmp_path / "a.tif", exif=exif)
+    image.convert("RGB").save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(open_image(tmp_path / "a.tif"), open_image(tmp_path / "a.png"))
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "cause"),
+    [
+        (np.stack([GREY] * 5), imagej("CYX"), "5 channels"),
+        (np.dstack([GREY] * 5), {}, "5 channels"),
+        (np.complex64(GREY), {}, "complex64"),
+        (np.full((8, 8), np.nan), {}, "none of its values is a number"),
+        (deep(GREY), {"photometric": "cfa"}, "RAW"),
+        (np.int16(GREY) - 100, {}, "from -100 to 155"),
+    ],
+)
+def test_what_has_no_colours_is_refused_with_the_cause(tmp_path, stored, options, cause):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    with pytest.raises(ValueError, match=rf"a\.tif: .*{cause}"):
+        open_image(tmp_path / "a.tif")
+
+
+def test_heic_is_upright(tmp_path):
+    image, exif = Image.new("RGB", (64, 32), "white"), Image.Exif()
+    image.paste("black", (0, 0, 32, 32))
+    exif[0x0112] = 6
+    image.save(tmp_path / "a.heic", exif=exif.tobytes())
+    pixels = np.asarray(open_image(tmp_path / "a.heic"))
+    assert pixels.shape == (64, 32, 3) and pixels[:28].max() < 10 and pixels[36:].min() > 245
+
+
+def write_folder(root, store, suffix=".tif", **options):
+    """Two classes of different images, and the 8-bit image that each file stands for."""
+    generator, images = np.random.default_rng(1), {}
+    for path in (f"{s}/{c}/{i}{suffix}" for s in ("train", "test") for c in "ab" for i in range(3)):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        images[path] = generator.integers(0, 256, (32, 32, 3), np.uint8)
+        if suffix == ".png":
+            (root / path).write_bytes(imagecodecs.png_encode(store(images[path])))
+        else:
+            tifffile.imwrite(root / path, store(images[path]), **options)
+    return images
+
+
+def with_a_stuck_pixel(values):
+    values[0, 0, 0] = 65535
+    return values
+
+
+@pytest.mark.parametrize(
+    ("store", "suffix", "decoding"),
+    [
+        (lambda x: deep(x, 10), ".tif", {"integer": [0, 1023]}),
+        (lambda x: with_a_stuck_pixel(deep(x, 10)), ".tif", {"integer": [0, 1023]}),
+        (lambda x: deep(x, 12), ".png", {"integer": [0, 4095]}),
+        (deep, ".png", None),
+        (np.uint32, ".tif", {"integer": [0, 255]}),
+        (np.float32, ".tif", {"float": [0, 255]}),
+        (lambda x: 8 * np.int16(x) - 1024, ".tif", {"integer": [-1024, 1016]}),
+    ],
+)
+def test_the_training_images_set_the_depth(tmp_path, store, suffix, decoding):
+    images = write_folder(tmp_path, store, suffix, photometric="rgb")
+    dataset = load_dataset("folder", tmp_path)
+    check_images(dataset)
+    assert dataset.decoding == decoding
+    assert load_dataset("folder", tmp_path, val_fraction=0.3).decoding == decoding
+    opened = LabelledImages(tmp_path, dataset.test, np.asarray, decoding=dataset.decoding)
+    for (pixels, _), path in zip(opened, dataset.test.paths, strict=True):
+        assert np.array_equal(pixels[1:], images[path][1:])
+
+
+def test_mixed_depths_are_named(tmp_path):
+    write_folder(tmp_path, lambda x: deep(x[..., 0], 10))
+    tifffile.imwrite(tmp_path / "test/a/full.tif", deep(GREY))
+    with pytest.raises(ValueError, match=r"full\.tif: .* to 65535, but .* white is 1023"):
+        check_images(load_dataset("folder", tmp_path))
+    (tmp_path / "test/a/full.tif").rename(tmp_path / "train/a/full.tif")
+    with pytest.warns(UserWarning, match=r"depths may be mixed, of: train/a/0\.tif"):
+        check_images(load_dataset("folder", tmp_path))
+
+
+def test_a_stack_is_named(tmp_path):
+    write_folder(tmp_path, lambda x: np.moveaxis(x, -1, 0), **imagej("ZYX"))
+    with pytest.warns(UserWarning, match=r"only the first .*: train/a/0\.tif"):
+        check_images(load_dataset("folder", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("store", "options", "changed"),
+    [
+        (deep, {"photometric": "rgb"}, False),
+        (lambda x: deep(x[..., 0]), {}, False),
+        (lambda x: x[..., 0], {"photometric": "miniswhite"}, False),
+        (lambda x: deep(x[..., 0]), {"photometric": "miniswhite"}, True),
+        (lambda x: np.moveaxis(x, -1, 0), imagej("CYX"), True),
+        (lambda x: deep(x[..., 0], 10), {}, True),
+    ],
+)
+def test_the_fingerprint_changes_only_where_the_pixels_did(tmp_path, store, options, changed):
+    write_folder(tmp_path, store, **options)
+    dataset = load_dataset("folder", tmp_path)
+    as_before = replace(dataset, decoding=None, decoded_anew=False)
+    assert (dataset.fingerprint() != as_before.fingerprint()) == changed
+    assert (dataset.split_hash(dataset.test) != as_before.split_hash(dataset.test)) == changed
