@@ -2,18 +2,7 @@
 
 import torch
 
-
-def relative_error(actual, expected):
-    actual, expected = actual.detach().double(), expected.detach().double()
-    return float((actual - expected).norm() / expected.norm().clamp_min(1e-300))
-
-
-def output_and_gradient(function, x, seed=1):
-    """function(x), and the gradient of its product with a seeded random tensor."""
-    x = x.detach().requires_grad_()
-    output = function(x)
-    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed))
-    return output.detach(), torch.autograd.grad(output, x, weights.to(output))[0]
+from spdlib.laws.tools import output_and_gradient, relative_error
 
 
 def assert_agrees(fast, literal, x):

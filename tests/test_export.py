@@ -15,7 +15,9 @@ from spdlib.model import Model
 
 def small_model(head, dim, **options):
     """At 16 pixels it has 16 positions."""
-    return Model(nn.Conv2d(3, 6, 4, 4), spdlib.create_head(head, 6, dim, **options), 5).eval()
+    backbone = nn.Conv2d(3, 6, 4, 4)
+    backbone.mean = (0.0, 0.0, 0.0)
+    return Model(backbone, spdlib.create_head(head, 6, dim, **options), 5).eval()
 
 
 def assert_agrees(model, path, size):
@@ -26,17 +28,11 @@ def assert_agrees(model, path, size):
     return session
 
 
-@pytest.mark.parametrize(
-    ("head", "dim", "options"),
-    [
-        ("gap", None, {}),
-        *[(head, dim, {"iterations": 2}) for head in ("isqrt_cov", "precision") for dim in (8, 24)],
-        ("isice", 256, {"iterations": 2, "sparsity": 1.0}),  # Its inner inverse is a polynomial.
-    ],
-)
-def test_export_with_more_and_fewer_positions_than_channels(head, dim, options, tmp_path):
-    model = small_model(head, dim, **options)
-    assert_agrees(model, spdlib.export_onnx(model, tmp_path / "model.onnx", 16), 16)
+@pytest.mark.parametrize("size", [16, 64], ids=["fewer positions than channels", "as many"])
+@pytest.mark.parametrize("head", ["gap", "isqrt_cov", "precision", "isice"])
+def test_export_at_the_defaults(head, size, tmp_path):
+    model = small_model(head, "auto")
+    assert_agrees(model, spdlib.export_onnx(model, tmp_path / "model.onnx", size), size)
 
 
 def test_a_loaded_run_exports_to_one_file_that_describes_itself(tmp_path):

@@ -1,6 +1,11 @@
-"""Outputs and gradients of the iSICE authors' code."""
+"""Outputs and gradients of the iSICE authors' code (csiro-robotics/iSICE).
+
+They were computed in float64, with its random jitter set to zero. `golden/` holds one image and
+three heads from each of the two smaller files in ../shared/golden.
+"""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,11 +24,21 @@ PATHS = {
 }
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("file", ["d24_n49", "d48_n25"])
+def test_the_committed_cases(file, path):
+    assert_matches(Path(__file__).parent / "golden" / f"{file}.npz", path)
+
+
 @pytest.mark.shared
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("file", ["d24_n49", "d48_n25", "d256_n196"])
-def test_golden(shared, file, path):
-    golden = np.load(shared / "golden" / f"{file}.npz")
+def test_all_cases(shared, file, path):
+    assert_matches(shared / "golden" / f"{file}.npz", path)
+
+
+def assert_matches(file, path):
+    golden = np.load(file)
     cases = json.loads(str(golden["cases"]))
     assert cases
     for i, case in enumerate(cases):

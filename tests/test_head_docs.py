@@ -26,9 +26,9 @@ def test_the_page_has_a_section_for_each_head_and_no_other():
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_the_page_gives_the_options_the_size_and_the_caveat(name):
+def test_the_page_gives_the_options_the_size_and_marks_a_caveat(name):
     section, (_, options) = SECTIONS[f"`{name}`"], head_settings(name)
-    assert "**Our reading" in section or not head_class(name).caveat
+    assert (f"(#{name}) † |" in HEADS_PAGE) == bool(head_class(name).caveat)
     assert ("redro" in options) == (f"`{name}`" in SECTIONS["ReDro"])
     if "redro" in options:
         section = SECTIONS["ReDro"] + section

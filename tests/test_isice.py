@@ -56,7 +56,7 @@ def test_long_steps_make_exact_zeros():
 
 
 def test_the_published_setting_needs_no_matrix_product_in_its_loop():
-    assert [len(s.coefficients) for s in plan_inverses(256, 0.01, 1.0, 5, torch.float32)] == [2] * 4
+    assert plan_inverses(256, 0.01, 1.0, 5, torch.float32).is_cheapest()
 
 
 def test_the_truncated_inverse_is_decreasing_and_convex_as_the_bound_assumes():

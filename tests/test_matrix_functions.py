@@ -104,7 +104,7 @@ def test_the_gradient_is_right_at_and_near_ties(gap):
     """exp is the one function whose matrix version torch differentiates without eigenvectors."""
     u, _ = torch.linalg.qr(torch.randn(6, 6, dtype=torch.float64))
     a = u * torch.tensor([0, 0, gap, 1, 1, 1 + gap], dtype=torch.float64) @ u.T
-    _, gradient = output_and_gradient(lambda a: matrix_function(a, torch.exp, knee=1.0), a)
+    _, gradient = output_and_gradient(lambda a: matrix_function(a, torch.exp), a)
     assert relative_error(gradient, output_and_gradient(torch.matrix_exp, a)[1]) < 1e-9
 
 

@@ -62,10 +62,9 @@ def test_the_gradient_follows_equations_8_13_and_15():
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_one_group_is_no_redro(name):
-    x = torch.randn(2, 8, 3, 3)
-    plain, one_group = create_head(name, 8, dim=None), create_head(name, 8, dim=None, redro=1)
-    assert torch.equal(one_group(x), plain(x))
+def test_one_group_is_the_formula_without_a_mask(name):
+    head = create_head(name, 8, dim=None, redro=1)
+    assert_agrees(head, getattr(reference, name), correlated_features(2, 8, 20))
 
 
 def test_one_group_is_unchanged_by_its_permutation():

@@ -10,7 +10,7 @@ import torch
 
 import spdlib
 from spdlib import create_head, list_heads, register_head
-from spdlib.heads import head_source, registry
+from spdlib.heads import head_class, head_order, head_source, identifying_options, registry
 
 OWN = """
 import torch
@@ -51,7 +51,9 @@ def test_bad_settings_are_named(name, options, words):
         create_head(name, 8, **options)
 
 
-@pytest.mark.parametrize("shape", [(8, 3, 3), (2, 3, 3, 8), (2, 8, 0, 3), (2, 8, 9)])
+@pytest.mark.parametrize(
+    "shape", [(8, 3, 3), (2, 3, 3, 8), (2, 8, 0, 3), (2, 8), (2, 8, 1, 1, 1, 1)]
+)
 def test_a_wrong_shape_is_named(shape):
     with pytest.raises(ValueError, match=re.escape(f"(batch, 8, height, width), got {shape}")):
         create_head("isice", 8)(torch.zeros(shape))
@@ -139,3 +141,41 @@ def test_heads_import_torch_alone():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(spdlib, name)) for name in spdlib.__all__)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["from own_tools.gains import GAIN", "import own_tools\nGAIN = own_tools.GAIN"],
+    ids=["by name", "through a relative import"],
+)
+def test_editing_an_imported_file_changes_the_head_and_its_source(statement, tmp_path):
+    file, package = tmp_path / "mine.py", tmp_path / "own_tools"
+    file.write_text(statement + OWN.format(gain="GAIN"))
+    package.mkdir()
+    (package / "__init__.py").write_text("from .gains import GAIN")
+    for gain in (2.0, 3.0):
+        (package / "gains.py").write_text(f"import json, numpy, spdlib\nGAIN = {gain}")
+        assert create_head(f"{file}:Mine", 1, dim=None)(torch.ones(1, 1, 1, 1)).item() == gain
+        texts = [path.read_text() for path in (file, package / "__init__.py", package / "gains.py")]
+        assert head_source(f"{file}:Mine") == "".join(texts)
+
+
+def test_labels_footnotes_and_order(tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(OWN.format(gain=1.0))
+    mine = f"{file}:Mine"
+    assert [head_class(name).label for name in ("isice", mine)] == ["iSICE", "Mine"]
+    assert type("Variant", (head_class("isice"),), {}).label == "Variant"
+    assert head_class("isice").footnotes({}) == []
+    assert head_class("isice").footnotes({"modulate": "both"})[0].startswith("Modulators")
+    notes = head_class("deepcov").footnotes({"redro": 2})
+    assert [note.partition(":")[0] for note in notes] == ["DeepCOV", "ReDro"]
+    rows = sorted([mine, *list_heads()], key=head_order)
+    assert [rows[0], *rows[-2:]] == ["gap", "isice", mine]
+
+
+def test_a_later_option_enters_an_id_only_when_it_is_changed():
+    first = {"sparsity": 0.01, "step_size": 1.0, "iterations": 5, "modulate": "none", "beta": 0.0}
+    assert identifying_options("isice", {}) == first
+    assert identifying_options("isice", {"normalise": "root_trace"}) == first
+    assert identifying_options("isice", {"normalise": "trace"}) == first | {"normalise": "trace"}

@@ -34,22 +34,20 @@ def race(
 ) -> dict[str, float]:
     """Each call's median time in milliseconds, over at least 3 rounds and about `seconds`.
 
-    The calls take turns, so that a busy spell of the machine slows them all alike. A short call
-    repeats within its turn, or it would pay for the caches and pages that a long one gave up.
+    The calls alternate strictly, so that a busy spell of the machine slows them all alike, and
+    none finds the caches as it left them. With one CPU thread the clock is the process's CPU time.
     """
     for call in calls.values():
         call()
     times: dict[str, list[float]] = {name: [] for name in calls}
-    turn = seconds / (3 * len(calls))
-    rounds, end = 0, now(device) + seconds
-    while rounds < 3 or now(device) < end:
+    alone = device.type == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if alone else lambda: now(device)
+    rounds, end = 0, clock() + seconds
+    while rounds < 3 or clock() < end:
         for name, call in calls.items():
-            spent = 0.0
-            while spent <= turn:
-                start = now(device)
-                call()
-                times[name].append(now(device) - start)
-                spent += times[name][-1]
+            start = clock()
+            call()
+            times[name].append(clock() - start)
         rounds += 1
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 

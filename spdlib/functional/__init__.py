@@ -1,5 +1,5 @@
 """Fast batched matrix functions, with no state.
 
-Read in this order: `triangle`, `covariance`, `spectral`, `newton_schulz`, `roots`, `redro`,
-`isice` with `isice_bound`, and `sice`.
+`derivatives`, `dtypes`, `products` and `triangle` are the tools. For the mathematics, read
+`covariance`, `spectral`, `newton_schulz`, `roots`, `redro`, `isice` and `sice`, in that order.
 """

@@ -2,6 +2,16 @@
 
 from contextlib import AbstractContextManager
 
+import torch
+
+from spdlib.functional import dtypes
+
+
+@torch.compiler.assume_constant_result
+def product_format(device_type: str) -> str:
+    """`dtypes.product_format`, read once while tracing, since a graph can't hold a setting."""
+    return dtypes.product_format(device_type)
+
 
 def exact_compiled_backward() -> AbstractContextManager:
     """A context for the forward pass of a compiled model that runs under autocast.

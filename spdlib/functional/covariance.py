@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from spdlib.functional.derivatives import by_hand
 from spdlib.functional.dtypes import no_autocast
 from spdlib.functional.normalise import FLOOR
+from spdlib.functional.products import product
+from spdlib.functional.triangle import plus_transpose, upper_triangle
 
 
 def centre(x: Tensor) -> Tensor:
@@ -17,7 +19,12 @@ def centre(x: Tensor) -> Tensor:
 
 def gram(x: Tensor) -> Tensor:
     """XXᵀ: (..., d, n) -> (..., d, d)."""
-    return _Gram.apply(x) if x.requires_grad else x @ x.mT
+    return _Gram.apply(x, False) if by_hand(x) else product(x, x.mT)
+
+
+def gram_triangle(x: Tensor) -> Tensor:
+    """The upper triangle of XXᵀ: (..., d, n) -> (..., T)."""
+    return _Gram.apply(x, True) if by_hand(x) else upper_triangle(gram(x))
 
 
 def covariance(x: Tensor) -> Tensor:
@@ -25,19 +32,22 @@ def covariance(x: Tensor) -> Tensor:
     return gram(centre(x)) / x.shape[-1]
 
 
-def unit_covariance(x: Tensor) -> tuple[Tensor, Tensor]:
-    """(A, tr Σ) with A = Σ/tr Σ.
+def unit_covariance(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
+    """(A, tr Σ) with A = Σ/tr Σ. Without `centred`, XXᵀ/n takes the place of Σ.
 
     x is (B, d, n), or (B, k, d/k, n) for k groups that share one trace. The trace has one
-    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles.
+    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles. A caller must be `rederived`.
     """
-    a, energy = _UnitCovariance.apply(x) if x.requires_grad else _unit_gram(centre(x))
+    if centred and by_hand(x) and not torch.compiler.is_compiling():
+        a, energy = _UnitCovariance.apply(x)
+    else:
+        a, energy = _unit_gram(centre(x) if centred else x)
     return a, energy.squeeze(-1) / x.shape[-1]
 
 
-def unit_features(x: Tensor) -> tuple[Tensor, Tensor]:
+def unit_features(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
     """(Y, tr Σ) with YYᵀ = Σ/tr Σ, in the shapes of `unit_covariance`."""
-    y, n = centre(x), x.shape[-1]
+    y, n = centre(x) if centred else x, x.shape[-1]
     energy = y.square().sum(per_image(y), keepdim=True).clamp_min(FLOOR * n)
     return y * energy.rsqrt(), energy.squeeze(-1) / n
 
@@ -48,48 +58,49 @@ def per_image(x: Tensor) -> tuple[int, ...]:
 
 
 def _unit_gram(y: Tensor) -> tuple[Tensor, Tensor]:
-    a = y @ y.mT
+    a = gram(y)
     energy = a.diagonal(0, -2, -1)[..., None].sum(per_image(a), keepdim=True)
     energy = energy.clamp_min(FLOOR * y.shape[-1])
-    # Not in place: torch 2.11's compiler drops the gradient of an output that has an alias.
     return a / energy, energy
 
 
 def _times(h: Tensor, x: Tensor, row_major: bool) -> Tensor:
     """HX for a symmetric H, in X's memory layout, so that later sums run over matching strides."""
     with no_autocast(h):
-        return h @ x if row_major else (x.mT @ h).mT
+        return product(h, x) if row_major else product(x.mT, h).mT
 
 
 class _Gram(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.row_major = x.stride(-1) == 1
-        return x @ x.mT
+    """The gradient (H + Hᵀ)X takes one product, where autograd would take two."""
 
     @staticmethod
-    def backward(ctx: Any, h: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, as_triangle: bool) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.row_major, ctx.as_triangle = x.stride(-1) == 1, as_triangle
+        return gram_triangle(x.detach()) if as_triangle else gram(x.detach())
+
+    @staticmethod
+    def backward(ctx: Any, h: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return _times(h + h.mT, x, ctx.row_major)
+        return _times(plus_transpose(h) if ctx.as_triangle else h + h.mT, x, ctx.row_major), None
 
 
 class _UnitCovariance(torch.autograd.Function):
-    """Keeps X̄ alone. A gradient of the form MX̄ is centred already."""
+    """This keeps no matrix but X. A gradient of the form MX̄ is centred already."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        y = centre(x)
-        a, energy = _unit_gram(y)
-        ctx.save_for_backward(y, energy)
-        ctx.row_major = y.stride(-1) == 1
+        mean = x.mean(-1, keepdim=True)
+        a, energy = _unit_gram(x - mean)
+        ctx.save_for_backward(x, mean, energy)
         return a, energy
 
     @staticmethod
-    @once_differentiable
+    @torch.no_grad()
     def backward(ctx: Any, h: Tensor, grad_energy: Tensor) -> Tensor:
-        y, energy = ctx.saved_tensors
-        grad = _times((h + h.mT).div_(energy), y, ctx.row_major)
+        x, mean, energy = ctx.saved_tensors
+        y = x - mean
+        grad = _times((h + h.mT).div_(energy), y, y.stride(-1) == 1)
         along = (grad * y).sum(-1, keepdim=True).sum(per_image(y), keepdim=True) / energy
         floored = energy <= FLOOR * y.shape[-1]
         return grad.addcmul_(y, (2 * grad_energy - along).masked_fill_(floored, 0))

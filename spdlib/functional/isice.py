@@ -1,87 +1,100 @@
 """iSICE, with its loop on the upper triangle."""
 
-from typing import Any
+import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from spdlib.functional import newton_schulz
-from spdlib.functional.covariance import unit_covariance
-from spdlib.functional.dtypes import precise, product
-from spdlib.functional.isice_bound import INNER_STEPS, Series, plan_inverses, step_fractions
+from spdlib.functional.covariance import gram_triangle, unit_covariance, unit_features
+from spdlib.functional.derivatives import may_branch_on, rederived
+from spdlib.functional.isice_bound import INNER_STEPS, Plan, Series, plan_inverses, step_fractions
 from spdlib.functional.normalise import FLOOR
-from spdlib.functional.spectral import function_of_covariance, working_size
+from spdlib.functional.products import precise, product
+from spdlib.functional.projected_steps import projected_steps
+from spdlib.functional.spectral import GramFunction, function_of_covariance, working_size
 from spdlib.functional.triangle import (
     add_to_diagonal_,
     side,
     symmetric_matrix,
+    triangle_norm,
     triangle_trace,
     upper_triangle,
 )
 
+Normalisation = Literal["root_trace", "trace", "covariance"]
 
+
+@rederived
 def isice(
     x: Tensor,
     sparsity: float | Tensor = 0.01,
     step_size: float | Tensor = 1.0,
     iterations: int = 5,
-    plan: list[Series | None] | None = None,
+    normalise: Normalisation = "root_trace",
+    plan: Plan | None = None,
     products: bool | None = None,
 ) -> Tensor:
-    """The triangle of S/√(tr S) after N projected gradient steps: (B, d, n) -> (B, T).
+    """The triangle of S after N projected gradient steps: (B, d, n) -> (B, T).
 
     With A = Σ/tr Σ and S = inv₇(A) at the start, step i has ηᵢ = η(1 − i/max(1, N − 1)),
-    G = inv₇(S) − A and S ← (S₊ + ηᵢ(G − λ))₊ − ((−S)₊ − ηᵢ(G + λ))₊.
+    G = inv₇(S) − A and S ← (S₊ + ηᵢ(G − λ))₊ − ((−S)₊ − ηᵢ(G + λ))₊. At the end `normalise`
+    divides S by √(tr S), tr S or tr Σ.
 
     λ and η may be given per image, as (B, 1). `plan` is `plan_inverses` for them or for upper
-    bounds on them; a caller that keeps it spares this function every read of a tensor's value.
+    bounds on them. A caller that keeps it lets this function run without reading a tensor's value.
     """
     if plan is None:
         largest = [float(torch.as_tensor(value).detach().max()) for value in (sparsity, step_size)]
         plan = plan_inverses(x.shape[1], largest[0], largest[1], iterations, x.dtype)
     y, size = precise(x), working_size(x)
     inverse = _inverse(y, size, products, semidefinite=True)
-    if not plan:
-        s, _ = function_of_covariance(y, inverse)
+    if iterations == 0:
+        s, trace = function_of_covariance(y, inverse)
     else:
-        a, _ = unit_covariance(y)
-        direct = size == x.shape[1]
-        s = upper_triangle(inverse.direct(a)) if direct else function_of_covariance(y, inverse)[0]
-        a = upper_triangle(a)
-        for fraction, series in zip(step_fractions(iterations), plan, strict=True):
-            step = step_size * fraction
-            move = _inner_inverse(s, series, products).sub_(a).mul_(step)
-            s = _ProjectedStep.apply(s, move, step * sparsity)
-    return (s * triangle_trace(s).clamp_min(FLOOR).rsqrt()).to(x.dtype)
+        if size == x.shape[1]:
+            a, trace = unit_covariance(y)
+            s, a = upper_triangle(inverse.direct(a)), upper_triangle(a)
+        else:
+            y, trace = unit_features(y)
+            s, a = inverse.triangle(y), gram_triangle(y)
+        s = _ascend(s, a, sparsity, step_size, plan, products)
+    if normalise != "covariance":
+        trace = triangle_trace(s).clamp_min(FLOOR)
+    return (s * (trace.rsqrt() if normalise == "root_trace" else trace.reciprocal())).to(x.dtype)
 
 
-class _ProjectedStep(torch.autograd.Function):
-    """(S₊ + move − shrink)₊ − ((−S)₊ − move − shrink)₊, which keeps its slopes and nothing else."""
+def _ascend(
+    s: Tensor,
+    a: Tensor,
+    sparsity: float | Tensor,
+    step_size: float | Tensor,
+    plan: Plan,
+    products: bool | None,
+) -> Tensor:
+    """All the steps. They share the first one's G wherever that provably changes too little."""
+    # The plan is for the worst features. Where it is dear, look at these, if looking is free.
+    look = not plan.is_cheapest() and may_branch_on(s) and len(s) > 0
+    if look:
+        trace = float(triangle_trace(s.detach()).min())
+        plan = plan.for_trace(trace)
+    fractions = step_fractions(plan.iterations)
+    g = _inner_inverse(s, plan.series[0], products) - a
+    shared = plan.shares_gradient
+    if look and not shared:
+        norms = triangle_norm(s.detach()).min(), triangle_norm(g.detach()).max()
+        shared = plan.sharing_error(trace, float(norms[0]), float(norms[1])) <= plan.spare_budget
+    if shared:
+        return projected_steps(s, g, sparsity, step_size, fractions)
+    s = projected_steps(s, g, sparsity, step_size, fractions[:1])
+    for fraction, series in zip(fractions[1:], plan.series[1:], strict=True):
+        g = _inner_inverse(s, series, products) - a
+        s = projected_steps(s, g, sparsity, step_size, [fraction])
+    return s
 
-    @staticmethod
-    def forward(ctx: Any, s: Tensor, move: Tensor, shrink: float | Tensor) -> Tensor:
-        positive = s.clamp_min(0).add_(move).sub_(shrink).clamp_min_(0)
-        negative = s.clamp_max(0).add_(move).add_(shrink).clamp_max_(0)
-        result = positive + negative
-        if any(ctx.needs_input_grad):
-            up, down = positive.sign_(), negative.sign_()  # 1 or 0, and −1 or 0
-            # S reaches the part of its own sign alone.
-            sign = s.sign()
-            by_s = (sign * up).clamp_min_(0).add_(sign.mul_(down).clamp_min_(0))
-            by_shrink = -(up + down) if ctx.needs_input_grad[2] else None
-            ctx.save_for_backward(by_s, up.sub_(down), by_shrink)
-        return result
 
-    @staticmethod
-    def backward(ctx: Any, h: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        by_s, by_move, by_shrink = ctx.saved_tensors
-        grad_shrink = None if by_shrink is None else (h * by_shrink).sum(-1, keepdim=True)
-        return h * by_s, h * by_move, grad_shrink
-
-
-def _inverse(
-    x: Tensor, size: int, products: bool | None, semidefinite: bool
-) -> newton_schulz.GramFunction:
+def _inverse(x: Tensor, size: int, products: bool | None, semidefinite: bool) -> GramFunction:
     if products is None:
         products = newton_schulz.products_are_faster(x, size, INNER_STEPS)
     return newton_schulz.inverse(INNER_STEPS, products, semidefinite)
@@ -93,15 +106,29 @@ def _inner_inverse(s: Tensor, series: Series | None, products: bool | None) -> T
     if series is None:
         g = _inverse(s, side(s), products, semidefinite=False)
         return upper_triangle(g.direct(symmetric_matrix(s * scale))) * scale
-    (c0, c1, *higher), centre, radius = series
-    if not higher:  # A straight line needs no matrix.
-        slope = c1 / radius
-        return add_to_diagonal_(s * (slope * scale.square()), (c0 - slope * centre) * scale)
+    coefficients, centre, radius = series
+    if len(coefficients) <= 3:  # Up to degree 2 the sum is taken on the triangle, in powers of S.
+        c0, c1, c2 = (*(c / radius**k for k, c in enumerate(coefficients)), 0.0)[:3]
+        total = s * ((c1 - 2 * c2 * centre) * scale.square())
+        if c2:
+            total = torch.addcmul(total, gram_triangle(symmetric_matrix(s)), scale**3, value=c2)
+        return add_to_diagonal_(total, (c0 - c1 * centre + c2 * centre**2) * scale)
     identity = torch.eye(side(s), dtype=s.dtype, device=s.device)
-    t = symmetric_matrix(s * (scale / radius)) - identity * (centre / radius)
-    previous, current, total = identity, t, torch.add(c0 * identity, t, alpha=c1)
-    twice_t = 2 * t
-    for coefficient in higher:  # Tₖ₊₁ = 2·t·Tₖ − Tₖ₋₁
-        previous, current = current, product(twice_t, current) - previous
-        total = torch.add(total, current, alpha=coefficient)
-    return upper_triangle(total) * scale
+    t = torch.add(symmetric_matrix(s * (scale / radius)), identity, alpha=-centre / radius)
+    return upper_triangle(_polynomial(t, identity, coefficients)) * scale
+
+
+def _polynomial(t: Tensor, identity: Tensor, coefficients: tuple[float, ...]) -> Tensor:
+    """Σₖ cₖtᵏ in about 2√degree products, by Paterson and Stockmeyer's Horner rule in tᵐ."""
+    degree = len(coefficients) - 1
+    m = math.ceil(math.sqrt(degree))
+    powers = [identity, t]
+    for _ in range(m - 1):
+        powers.append(product(powers[-1], t))
+    top = (degree - 1) // m * m
+    total = coefficients[-1] * powers[degree - top]
+    for k in reversed(range(degree)):
+        total = torch.add(total, powers[k % m], alpha=coefficients[k])
+        if k and k % m == 0:
+            total = product(total, powers[m])
+    return total

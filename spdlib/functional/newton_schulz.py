@@ -1,4 +1,4 @@
-"""The Newton–Schulz iteration, written once for eigenvalues and for matrices."""
+"""Newton–Schulz and MaxExp: polynomials that are written once, for eigenvalues and for matrices."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from spdlib.functional.covariance import gram
-from spdlib.functional.dtypes import product
+from spdlib.functional.derivatives import may_branch_on
+from spdlib.functional.products import product
 from spdlib.functional.spectral import GramFunction, Map, by_eigenvalues
 from spdlib.functional.triangle import upper_triangle
 
@@ -74,15 +75,39 @@ def inverse(steps: int, products: bool, semidefinite: bool = True) -> GramFuncti
     return GramFunction(direct, through_positions, 2.25**steps)
 
 
+def saturation(power: int, products: bool) -> GramFunction:
+    """1 − (1 − a)^power, which rises from 0 with slope `power` and levels off at 1."""
+
+    def chord(a: Tensor, one: Tensor, times: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """W with AW = I − (I − A)^power, by repeated squaring. Nothing here cancels near 0."""
+        w, m = one.expand_as(a), a
+        for bit in bin(power)[3:]:
+            w = times(w, 2 * one - m)
+            m = times(a, w)
+            if bit == "1":
+                w = w + one - m
+                m = times(a, w)
+        return w
+
+    def on_matrices(a: Tensor) -> Tensor:
+        return chord(a, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device), product)
+
+    if not products:
+        return by_eigenvalues(lambda a: a * chord(a, a.new_ones(()), torch.mul), 0.0, 1 / power)
+    return GramFunction(
+        lambda a: product(a, on_matrices(a)), lambda x: _sandwich(x, on_matrices(gram(x.mT))), 0.0
+    )
+
+
 def products_are_faster(x: Tensor, size: int, steps: int) -> bool:
     """Whether to run `steps` steps on size×size matrices made from x as products.
 
-    On an accelerator, and in a compiled or exported graph, `eigh` would stall the host. On a CPU
-    it costs about 7 + 2000/size products and its backward pass 4, while each product's costs 2.
+    `eigh` stalls an accelerator, breaks a compiled graph and has no second derivative. On a CPU it
+    costs about 7 + 2000/size products and its backward pass 4, while each product's costs 2.
     """
     if steps > PRODUCT_STEPS:
         return False
-    if x.device.type != "cpu" or torch.compiler.is_compiling():
+    if not may_branch_on(x):
         return True
     products, eigh = 3 * steps - 2, 7 + 2000 / size
     return 3 * products < eigh + 4 if x.requires_grad else products < eigh
@@ -94,7 +119,7 @@ def _on_eigenvalues(f: Map, at_zero: float, steps: int, semidefinite: bool = Tru
     def direct(a: Tensor) -> Tensor:
         # eigh's error grows with the largest eigenvalue. When that holds most of the trace, which
         # is rare, float32 would end further from the truth than the products do.
-        dominated = (torch.linalg.matrix_norm(a.detach()) > 0.6).any()
+        dominated = may_branch_on(a) and (torch.linalg.matrix_norm(a.detach()) > 0.6).any()
         return function.direct(a.double() if dominated else a).to(a.dtype)
 
     return function._replace(direct=direct)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spdlib.functional.triangle import place, triangle_size, upper_triangle
+from spdlib.functional.derivatives import by_hand
+from spdlib.functional.triangle import place, scattered, triangle_size, upper_triangle
 
 
 def redro(x: Tensor, pool: Callable[[Tensor], Tensor], permutation: Tensor, k: int) -> Tensor:
@@ -16,12 +17,14 @@ def redro(x: Tensor, pool: Callable[[Tensor], Tensor], permutation: Tensor, k: i
     each block's entries to their channels' places equals un-permuting the eigenvectors, so
     neither P, S nor any d×d matrix is formed, forward or backward.
     """
-    batch, d, _ = x.shape
+    d = x.shape[1]
     # Sorted groups keep each block's upper triangle in the upper triangle of the whole.
     groups = permutation.view(k, d // k).sort().values
-    blocks = pool(_Permute.apply(x, groups.flatten()).unflatten(1, groups.shape)).flatten(1)
+    order = groups.flatten()
+    permuted = _Permute.apply(x, order) if by_hand(x) else x.index_select(1, order)
+    blocks = pool(permuted.unflatten(1, groups.shape)).flatten(1)
     places = upper_triangle(place(groups[:, :, None], groups[:, None, :], d)).flatten()
-    return blocks.new_zeros(batch, triangle_size(d)).scatter_(1, places.expand(batch, -1), blocks)
+    return scattered(blocks, places, triangle_size(d))
 
 
 class _Permute(torch.autograd.Function):

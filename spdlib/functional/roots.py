@@ -13,11 +13,13 @@ from torch import Tensor
 
 from spdlib.functional import newton_schulz
 from spdlib.functional.covariance import gram, per_image
-from spdlib.functional.dtypes import precise
+from spdlib.functional.derivatives import rederived
 from spdlib.functional.normalise import FLOOR, unit_length
+from spdlib.functional.products import precise
 from spdlib.functional.spectral import (
     GramFunction,
     by_eigenvalues,
+    decompose_semidefinite,
     function_of_covariance,
     matrix_function,
     working_size,
@@ -25,6 +27,7 @@ from spdlib.functional.spectral import (
 from spdlib.functional.triangle import add_to_diagonal_, symmetric_matrix, upper_triangle
 
 
+@rederived
 def isqrt_cov(x: Tensor, iterations: int = 5, products: bool | None = None) -> Tensor:
     """√(tr Σ)·Y_N, with Y_N from Newton–Schulz on Σ/tr Σ."""
     root = _chosen(newton_schulz.root, x, iterations, products)
@@ -32,6 +35,7 @@ def isqrt_cov(x: Tensor, iterations: int = 5, products: bool | None = None) -> T
     return (triangle * trace.sqrt()).to(x.dtype)
 
 
+@rederived
 def precision(x: Tensor, iterations: int = 7, products: bool | None = None) -> Tensor:
     """Z_N²/tr Σ, with Z_N from Newton–Schulz on Σ/tr Σ."""
     inverse = _chosen(newton_schulz.inverse, x, iterations, products)
@@ -39,14 +43,25 @@ def precision(x: Tensor, iterations: int = 7, products: bool | None = None) -> T
     return (triangle * trace.reciprocal()).to(x.dtype)
 
 
-def mpn_cov(x: Tensor, power: float = 0.5, ridge: float = 1e-3) -> Tensor:
-    """(Σ + εI)^power, with ε = ridge·tr(Σ)/d."""
+@rederived
+def maxexp(x: Tensor, power: int = 150, products: bool | None = None) -> Tensor:
+    """I − (I − Σ/tr Σ)^power."""
+    if products is None:  # Each of the power's bits costs about as much as a Newton–Schulz step.
+        products = newton_schulz.products_are_faster(x, working_size(x), power.bit_length())
+    y = precise(x, power > 2.25**newton_schulz.FLOAT32_STEPS)
+    return function_of_covariance(y, newton_schulz.saturation(power, products))[0].to(x.dtype)
+
+
+@rederived
+def mpn_cov(x: Tensor, power: float = 0.5, ridge: float = 1e-3, centred: bool = True) -> Tensor:
+    """(Σ + εI)^power, with ε = ridge·tr(Σ)/d. Without `centred`, XXᵀ/n takes the place of Σ."""
     y, epsilon = _with_ridge(x, ridge)
     f = by_eigenvalues(lambda a: (a + epsilon) ** power, epsilon**power, epsilon)
-    triangle, trace = function_of_covariance(y, f)
+    triangle, trace = function_of_covariance(y, f, centred)
     return (triangle * trace**power).to(x.dtype)
 
 
+@rederived
 def deepcov(x: Tensor, ridge: float = 1e-3) -> Tensor:
     """log(Σ + εI), with ε = ridge·tr(Σ)/d."""
     y, epsilon = _with_ridge(x, ridge)
@@ -62,10 +77,11 @@ def deepkspd(x: Tensor, theta: Tensor | float = 0.1, ridge: float = 1e-3) -> Ten
     half_lengths = inner.diagonal(dim1=-2, dim2=-1)[..., None] / 2  # 1/2, or 0 for a dead channel
     kernel = torch.exp((inner - half_lengths - half_lengths.mT) * (2 * theta))
     epsilon = max(ridge, FLOOR)
-    logarithm = matrix_function(kernel, lambda a: torch.log(a + epsilon), epsilon)
+    logarithm = matrix_function(kernel, lambda a: torch.log(a + epsilon), decompose_semidefinite)
     return upper_triangle(logarithm).to(x.dtype)
 
 
+@rederived
 def frobenius_root(x: Tensor, iterations: int = 5, products: bool | None = None) -> Tensor:
     """√‖B‖·Y_N, with Y_N from Newton–Schulz on B/‖B‖, for B = XXᵀ/n and the Frobenius norm."""
     # The result is linear in the scale of X, so any constant may be divided out and put back.

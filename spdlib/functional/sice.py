@@ -11,29 +11,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from spdlib.functional.covariance import unit_covariance
+from spdlib.functional.covariance import gram, unit_features
+from spdlib.functional.derivatives import is_transformed, without_second_derivative
 from spdlib.functional.triangle import triangle_trace, upper_triangle
 
 #: The relative change per step at which the solver stops. The error is a few times this.
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 MAX_STEPS = 2000
 _OVER_RELAXATION = 1.7
+#: Rounding keeps the residuals from going much lower.
+_LEAST_RESIDUAL = 1e-13
 
 
 def sice(x: Tensor, sparsity: float = 0.01) -> Tensor:
     """The triangle of S/√(tr S), S = `sparse_inverse` of dΣ/tr Σ: (B, d, n) -> (B, T)."""
-    c = unit_covariance(x.double())[0] * x.shape[1]
+    c = gram(unit_features(x.double())[0]) * x.shape[1]
     s = upper_triangle(sparse_inverse(c, sparsity, TOLERANCE[x.dtype]))
     return (s * triangle_trace(s).rsqrt()).to(x.dtype)
 
 
-def sparse_inverse(c: Tensor, sparsity: float, tolerance: float = 1e-10) -> Tensor:
+def sparse_inverse(
+    c: Tensor, sparsity: float, tolerance: float = 1e-10, penalise_diagonal: bool = True
+) -> Tensor:
     """argmax of log det S − tr(CS) − λ‖S‖₁ for symmetric semidefinite C (B, d, d), in float64."""
+    if is_transformed(c):
+        raise NotImplementedError("the graphical lasso and sice don't work under torch.func")
     identity = torch.eye(c.shape[-1], dtype=torch.float64, device=c.device)
-    # S's diagonal is positive, so its penalty is tr(λS), which joins C.
-    c = c + sparsity * identity
+    if penalise_diagonal:  # S's diagonal is positive, so its penalty is tr(λS), which joins C.
+        c = c + sparsity * identity
     # An equivalent problem with a unit diagonal is far better conditioned.
     scale = c.detach().diagonal(dim1=1, dim2=2).rsqrt()
     scale = (scale[:, :, None] * scale[:, None, :]).nan_to_num(1.0)
@@ -46,19 +52,25 @@ class _GraphicalLasso(torch.autograd.Function):
         def log_determinant_step(target: Tensor, rho: Tensor, c: Tensor) -> Tensor:
             w, v = torch.linalg.eigh(rho * target - c)
             w = w[:, None, :]
-            return v * ((w + (w * w + 4 * rho).sqrt()) / (2 * rho)) @ v.mT
+            root = (w * w + 4 * rho).sqrt()
+            # Two forms of one number, each where it doesn't cancel.
+            return v * torch.where(w > 0, (w + root) / (2 * rho), 2 / (root - w)) @ v.mT
 
         # eigh raises on NaN and infinity, but a loss scaler needs them to reach the loss.
         identity = torch.eye(c.shape[-1], dtype=c.dtype, device=c.device)
         finite = torch.where(_norm(c).isfinite(), c, identity)
         start = torch.linalg.inv(finite + penalty.mean((1, 2), keepdim=True) * identity)
-        s = _admm(log_determinant_step, [finite], penalty, start, _first_rho(start), tolerance)
-        ctx.save_for_backward(s)
+        # A singular C and a small λ give S eigenvalues near 1/λ, beside which its small ones
+        # would be lost. The tolerance shrinks to keep those.
+        unit = (100 / _mean_diagonal(start)).clamp_max(1)
+        s = _admm(
+            log_determinant_step, [finite], penalty, start, _first_rho(start), tolerance, unit
+        )
+        ctx.save_for_backward(c, s, unit)
         ctx.tolerance = tolerance
         return s + 0 * c
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, h: Tensor) -> tuple[Tensor, None, None]:
         """On S's support, S⁻¹ − C is the constant λ·sign(S), so there S⁻¹·δS·S⁻¹ = −δC.
 
@@ -68,20 +80,29 @@ class _GraphicalLasso(torch.autograd.Function):
         def quadratic_step(target: Tensor, rho: Tensor, h: Tensor, v: Tensor, g: Tensor) -> Tensor:
             return v @ ((v.mT @ (rho * target - h) @ v) / (rho + g)) @ v.mT
 
-        (s,) = ctx.saved_tensors
-        w, v = torch.linalg.eigh(s)
-        data = [(h + h.mT) / 2 * (s != 0), v, 1 / (w[:, :, None] * w[:, None, :])]
-        penalty = torch.zeros_like(s).masked_fill_(s == 0, torch.inf)
-        start = torch.zeros_like(s)
-        return _admm(quadratic_step, data, penalty, start, _first_rho(s), ctx.tolerance), None, None
+        c, s, unit = ctx.saved_tensors
+        with torch.no_grad():
+            w, v = torch.linalg.eigh(s)
+            w = w.clamp_min(1 / s.shape[-1])  # S⁻¹ has a unit diagonal, so no less is possible.
+            data = [(h + h.mT) / 2 * (s != 0), v, 1 / (w[:, :, None] * w[:, None, :])]
+            penalty = torch.zeros_like(s).masked_fill_(s == 0, torch.inf)
+            start = torch.zeros_like(s)
+            grad = _admm(quadratic_step, data, penalty, start, _first_rho(s), ctx.tolerance, unit)
+        return without_second_derivative(grad, c + h), None, None
 
 
 def _norm(a: Tensor) -> Tensor:
     return torch.linalg.vector_norm(a, dim=(1, 2), keepdim=True)
 
 
+def _mean_diagonal(s: Tensor) -> Tensor:
+    return s.diagonal(dim1=1, dim2=2).mean(1)
+
+
 def _first_rho(s: Tensor) -> Tensor:
-    return 0.3 / s.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    """ρ should match the curvature 1/s², which matters most at S's large eigenvalues."""
+    size = _mean_diagonal(s)[:, None, None]
+    return 0.3 / (size * (size / 100).clamp_min(1))
 
 
 def _admm(
@@ -91,11 +112,13 @@ def _admm(
     z: Tensor,
     rho: Tensor,
     tolerance: float,
+    unit: Tensor,
 ) -> Tensor:
     """Minimise F(Z) + ‖penalty ∘ Z‖₁ over symmetric (B, d, d), from `z`.
 
     `smooth_step(target, ρ, *data)` is the argmin of F(S) + ρ‖S − target‖²/2. Each image leaves
-    the batch when it is done, so its result doesn't depend on the others.
+    the batch when it is done, so its result doesn't depend on the others. It is done when its
+    relative change in a step is below `tolerance` times its `unit`.
     """
     u, solution = torch.zeros_like(z), torch.empty_like(z)
     unsolved = torch.arange(len(z), device=z.device)
@@ -110,15 +133,16 @@ def _admm(
             change = (primal / dual).nan_to_num(1.0).sqrt().clamp(0.5, 2)
             rho, u = rho * change, u / change
         residual = (torch.hypot(primal, dual) / _norm(z)).flatten()
-        going = residual > tolerance
+        going = residual > (tolerance * unit).clamp_min(_LEAST_RESIDUAL)
+        unusable = residual > TOLERANCE[torch.float32] * unit
         if not going.any():
             break
         if not going.all():
             solution[unsolved] = z
-            unsolved, penalty, z, u, rho, *data = (
-                tensor[going] for tensor in (unsolved, penalty, z, u, rho, *data)
+            unsolved, unit, penalty, z, u, rho, *data = (
+                tensor[going] for tensor in (unsolved, unit, penalty, z, u, rho, *data)
             )
-    if (residual > max(tolerance, TOLERANCE[torch.float32])).any():
-        warnings.warn(f"sice has not converged after {MAX_STEPS} steps", stacklevel=2)
+    if unusable.any():
+        warnings.warn(f"the graphical lasso has not converged in {step} steps", stacklevel=2)
     solution[unsolved] = z
     return solution.triu() + solution.triu(1).mT

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spdlib.functional.derivatives import by_hand, is_transformed
+
 _Table = Callable[[int, torch.device], Tensor]
 
 
@@ -18,7 +20,8 @@ def _cached(build: _Table) -> _Table:
 
     @functools.wraps(build)
     def table(d: int, device: torch.device) -> Tensor:
-        return build(d, device) if torch.compiler.is_compiling() else remembered(d, device)
+        tracing = torch.compiler.is_compiling() or is_transformed()
+        return build(d, device) if tracing else remembered(d, device)
 
     return table
 
@@ -60,9 +63,16 @@ def _take(values: Tensor, index: Tensor) -> Tensor:
     return values.gather(-1, index.expand(*values.shape[:-1], -1))
 
 
+def scattered(values: Tensor, index: Tensor, size: int) -> Tensor:
+    """Zeros (..., size), with values[..., i] at index[i]."""
+    zeros = values.new_zeros(*values.shape[:-1], size)
+    scatter = zeros.scatter if is_transformed() else zeros.scatter_
+    return scatter(-1, index.expand_as(values), values)
+
+
 def upper_triangle(a: Tensor) -> Tensor:
     """(..., d, d) -> (..., T)."""
-    if a.requires_grad:
+    if by_hand(a):
         return _UpperTriangle.apply(a)
     return _take(a.flatten(-2), _upper_index(a.shape[-1], a.device))
 
@@ -77,8 +87,7 @@ class _UpperTriangle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, h: Tensor) -> Tensor:
         d = side(h)
-        places = _upper_index(d, h.device).expand_as(h)
-        return h.new_zeros(*h.shape[:-1], d * d).scatter_(-1, places, h).unflatten(-1, (d, d))
+        return scattered(h, _upper_index(d, h.device), d * d).unflatten(-1, (d, d))
 
 
 def symmetric_matrix(triangle: Tensor) -> Tensor:
@@ -87,13 +96,27 @@ def symmetric_matrix(triangle: Tensor) -> Tensor:
     return _take(triangle, _symmetric_index(d, triangle.device)).unflatten(-1, (d, d))
 
 
+def plus_transpose(triangle: Tensor) -> Tensor:
+    """H + Hᵀ for the upper triangular H with these entries: (..., T) -> (..., d, d)."""
+    h = symmetric_matrix(triangle)
+    h.diagonal(dim1=-2, dim2=-1).mul_(2)
+    return h
+
+
 def add_to_diagonal_(triangle: Tensor, value: Tensor) -> Tensor:
-    """Make the triangle of A that of A + value·I, in place, for `value` of shape (..., 1)."""
+    """The triangle of A + value·I, for `value` of shape (..., 1). It may overwrite that of A."""
     index = diagonal_index(side(triangle), triangle.device)
-    return triangle.index_add_(-1, index, value.expand(*triangle.shape[:-1], len(index)))
+    add = triangle.index_add if is_transformed() else triangle.index_add_
+    return add(-1, index, value.expand(*triangle.shape[:-1], len(index)))
 
 
 def triangle_trace(triangle: Tensor) -> Tensor:
     """tr A from A's triangle: (..., T) -> (..., 1)."""
     index = diagonal_index(side(triangle), triangle.device)
     return triangle.index_select(-1, index).sum(-1, keepdim=True)
+
+
+def triangle_norm(triangle: Tensor) -> Tensor:
+    """The Frobenius norm of A from A's triangle: (..., T) -> (...)."""
+    diagonal = triangle.index_select(-1, diagonal_index(side(triangle), triangle.device))
+    return (2 * triangle.square().sum(-1) - diagonal.square().sum(-1)).sqrt()

@@ -1,7 +1,8 @@
 """The heads, by family. Importing a family registers its heads."""
 
-from spdlib.heads import average, bilinear, codebook, factorised, matrix, partial, sketch  # noqa: F401
-from spdlib.heads.base import Head, Pooling
+from spdlib.heads import average, bilinear, codebook, factorised, later, matrix, partial, sketch  # noqa: F401
+from spdlib.heads.base import Head
+from spdlib.heads.pooling import Pooling
 from spdlib.heads.registry import (
     create_head,
     head_class,

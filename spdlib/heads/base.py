@@ -1,73 +1,37 @@
-"""What every head shares: the reduction layer, the shape check and the precision rule."""
+"""What every head shares: the reduction layer, layouts, masks and the rules for precision."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from spdlib.functional.dtypes import no_autocast
+from spdlib.functional.derivatives import on_real_values
+from spdlib.functional.dtypes import at_least_float32, no_autocast
+from spdlib.functional.triangle import symmetric_matrix
+from spdlib.heads.masks import normalise_within
+from spdlib.heads.pooling import Pooling
 
-
-class Pooling(nn.Module):
-    """The part of a head that differs between methods: (B, d, H, W) -> (B, out_features).
-
-    The constructor takes the width d, then the options, each annotated and with a default.
-    `forward` is given float32 or float64 with autocast off.
-    """
-
-    out_features: int
-    #: The head's name in tables and figures. A class that sets none goes by its own name.
-    label: ClassVar[str]
-    #: Width of the reduction layer when the caller names none.
-    default_dim: ClassVar[int | None] = 256
-    #: How many of the backbone's last blocks are stacked along the channels of the input.
-    layers: ClassVar[int] = 1
-    #: What is our reading of incomplete sources. Tables print it as a footnote.
-    caveat: ClassVar[str] = ""
-    #: With fewer positions the output says nothing of the image. Heads that centre need 2.
-    least_positions: ClassVar[int] = 1
-    #: Options that were added after runs had been saved. At their defaults they enter no run's id.
-    later_options: ClassVar[tuple[str, ...]] = ()
-    #: Permuting positions leaves the output unchanged. The law tests check this and the next two.
-    orderless: ClassVar[bool] = True
-    #: "vector" or "triangle" if permuting channels only permutes an output of that layout.
-    channel_layout: ClassVar[str | None] = None
-    #: p, if scaling the input by c > 0 scales the output by c**p.
-    scale_degree: ClassVar[int | None] = None
-    #: A term for the training loss, set by the last forward pass in training mode.
-    penalty: Tensor | None = None
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        cls.label = vars(cls).get("label", cls.__name__)
-
-    @classmethod
-    def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
-        """What a table must say of this head with these options. Those left out are defaults."""
-        return [f"{cls.label}: {cls.caveat}"] if cls.caveat else []
-
-    def start_from_data(self, x: Tensor) -> None:
-        """Set the starting weights from features (B, d, H, W) of training images, under no_grad.
-
-        The probe, which takes no gradient steps, calls this once. Most heads have nothing to set.
-        """
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A tensor with a history can't be copied, and weight averaging copies models.
-        return {**super().__getstate__(), "penalty": None}
+Layout = Literal["channels", "tokens"]
 
 
 class Head(nn.Module):
     """A 1×1 convolution, batch norm and ReLU to `dim` channels (unless None), then `pooling`.
 
-    (B, in_channels, H, W) -> (B, out_features), in float32 or float64.
+    Features are (B, C, T), (B, C, H, W) or (B, C, D, H, W), or (B, N, C) if `layout` is "tokens".
+    The output is (B, out_features). It is computed in float32 or float64, and returned in half
+    precision only by a head that was cast to it.
     """
 
-    def __init__(self, in_channels: int, dim: int | None, pooling: Pooling) -> None:
+    _cast: Tensor
+
+    def __init__(
+        self, in_channels: int, dim: int | None, pooling: Pooling, layout: Layout = "channels"
+    ) -> None:
         super().__init__()
-        self.in_channels = in_channels
-        self.dim = dim
+        if layout == "tokens" and not pooling.orderless:
+            raise ValueError(f"{pooling.label} needs a grid with these options, so takes no tokens")
+        self.in_channels, self.dim, self.layout = in_channels, dim, layout
         self.out_features = pooling.out_features
         self.reduction: nn.Module = nn.Identity()
         if dim is not None:
@@ -76,22 +40,110 @@ class Head(nn.Module):
             nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
             self.reduction = nn.Sequential(conv, nn.BatchNorm2d(dim), nn.ReLU(inplace=True))
         self.pooling = pooling
+        # Its dtype records a cast, of which a head without weights would keep no other trace.
+        self.register_buffer("_cast", torch.zeros(()), persistent=False)
 
     @property
     def penalty(self) -> Tensor | float:
         """What the last training pass adds to the loss; 0 for all but modulated iSICE."""
         return 0.0 if self.pooling.penalty is None else self.pooling.penalty
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4 or x.shape[1] != self.in_channels or x.shape[2] * x.shape[3] == 0:
-            raise ValueError(
-                f"expected features of shape (batch, {self.in_channels}, height, width), "
-                f"got {tuple(x.shape)}"
-            )
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`mask` is boolean, in x's shape without the channels. Only its true positions count."""
+        x, mask = self._as_maps(x, mask)
+        keep_half = self._cast.dtype.itemsize < 4 and x.dtype != torch.float64
+        if self.dim and x.dtype.itemsize < 4 and not torch.is_autocast_enabled(x.device.type):
+            x = x.to(self._cast.dtype)
+        x = self.reduction(x) if mask is None else self._reduce_within(x, mask)
+        with no_autocast(x):
+            pooled = self._pool(at_least_float32(x), mask)
+        return pooled.to(self._cast.dtype) if keep_half else pooled
+
+    def matrix(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The output as symmetric matrices (B, d, d), for heads that return a triangle."""
+        if not (self.pooling.is_triangle or self.pooling.channel_layout == "triangle"):
+            raise ValueError(f"{self.pooling.label} has no matrix: its output is not a triangle")
+        return symmetric_matrix(self(x, mask))
+
+    def _as_maps(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The checked input as (B, C, H, W) or (B, C, n, 1), and its mask as (B, 1, n)."""
+        shape, tokens = tuple(x.shape), self.layout == "tokens"
+        if tokens and x.ndim == 3:
+            x = x.mT
+        known = x.ndim == 3 if tokens else 3 <= x.ndim <= 5
+        if not known or x.shape[1] != self.in_channels or 0 in x.shape[2:]:
+            c = self.in_channels
+            maps = f"(batch, {c}, length), (batch, {c}, depth, height, width) or "
+            expected = f"(batch, tokens, {c})" if tokens else f"{maps}(batch, {c}, height, width)"
+            hint = '; tokens need layout="tokens"' if len(shape) == 3 and not tokens else ""
+            raise ValueError(f"expected features of shape {expected}, got {shape}{hint}")
         if not x.is_floating_point():
             raise TypeError(f"expected floating-point features, got {x.dtype}")
-        if self.dim and x.dtype.itemsize < 4 and not torch.is_autocast_enabled(x.device.type):
-            x = x.to(next(self.reduction.parameters()).dtype)
-        x = self.reduction(x)
-        with no_autocast(x):
-            return self.pooling(x.to(torch.promote_types(x.dtype, torch.float32)))
+        if x.ndim == 4 and mask is None:
+            return x, None
+        if not self.pooling.orderless:
+            raise ValueError(
+                f"{self.pooling.label} needs a whole grid with these options: "
+                "features of shape (batch, channels, height, width), and no mask"
+            )
+        if mask is not None:
+            mask = _checked_mask(mask, (x.shape[0], *x.shape[2:]))
+        return x.flatten(2)[..., None], mask
+
+    def _reduce_within(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The reduction of the mask's positions, and zeros at the others, whatever they held."""
+        x = torch.where(mask[..., None], x, 0)
+        if not isinstance(self.reduction, nn.Sequential):
+            return x if self.dim is None else self.reduction(x) * mask[..., None]
+        for layer in self.reduction:
+            has_statistics = hasattr(layer, "running_mean")
+            x = normalise_within(layer, x, mask) if has_statistics else layer(x)
+        return x * mask[..., None]
+
+    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The pooling of x, with its weights lent x's precision if the head has another."""
+        if self._cast.dtype == x.dtype:
+            return self.pooling(x) if mask is None else self.pooling.masked(x, mask)
+        call = _PoolingCall(self.pooling)
+        state = dict(chain(call.named_parameters(), call.named_buffers()))
+        lent = {name: t.to(x.dtype) for name, t in state.items() if t.is_floating_point()}
+        pooled = torch.func.functional_call(call, lent, (x, mask))
+        for name, buffer in call.named_buffers():
+            if self.training and name in lent:  # Running statistics may have moved.
+                buffer.detach().copy_(lent[name].detach())
+        return pooled
+
+
+class _PoolingCall(nn.Module):
+    """Both ways to call a pooling as one `forward`, which is all that `functional_call` reaches."""
+
+    def __init__(self, pooling: Pooling) -> None:
+        super().__init__()
+        self.pooling = pooling
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self.pooling(x) if mask is None else self.pooling.masked(x, mask)
+
+
+def _checked_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The mask as (B, 1, n)."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        kind = getattr(mask, "dtype", type(mask).__name__)
+        raise TypeError(f"mask must be a boolean tensor, true where a position counts, got {kind}")
+    if mask.shape != shape:
+        raise ValueError(
+            f"mask must have the features' shape without the channels, {shape}, "
+            f"got {tuple(mask.shape)}"
+        )
+    mask = mask.flatten(1)[:, None]
+    if not (torch.compiler.is_compiling() or mask.is_meta):
+        on_real_values(_refuse_empty, mask)
+    return mask
+
+
+def _refuse_empty(mask: Tensor) -> tuple[Tensor]:
+    filled = mask.any(-1)
+    if not filled.all():
+        image = (~filled).nonzero()[0, -2]
+        raise ValueError(f"mask leaves no position of image {image}; true marks those that count")
+    return (filled,)

@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor, nn
 
-from spdlib.functional.covariance import gram
+from spdlib.functional.covariance import gram, gram_triangle
 from spdlib.functional.normalise import post, unit_length
-from spdlib.functional.triangle import triangle_size, upper_triangle
-from spdlib.heads.base import Pooling
+from spdlib.functional.triangle import triangle_size
 from spdlib.heads.options import Fraction, Size
+from spdlib.heads.pooling import MomentPooling
 from spdlib.heads.registry import register_head
 
 
 def _bilinear_vector(x: Tensor) -> Tensor:
     """post(XXᵀ/n) on the upper triangle: (B, d, n) -> (B, d(d+1)/2)."""
-    return post(upper_triangle(gram(x)) / x.shape[-1])
+    return post(gram_triangle(x) / x.shape[-1])
 
 
 @register_head("bcnn")
-class Bilinear(Pooling):
+class Bilinear(MomentPooling):
     """post(XXᵀ/n) (Lin, RoyChowdhury and Maji, 2015), on the triangle alone. Size d(d+1)/2."""
 
     label = "BCNN"
@@ -32,13 +32,14 @@ class Bilinear(Pooling):
 
 
 @register_head("lrbp")
-class LowRankBilinear(Pooling):
+class LowRankBilinear(MomentPooling):
     """Low-rank bilinear pooling (Kong and Fowlkes, 2017): post(ZZᵀ/n), of size m(m+1)/2.
 
     Z = PX, where the learned projection P has m = min(max_width, d) rows.
     """
 
     label = "LRBP"
+    is_triangle = True
     caveat = (
         "The authors' quick-training form, without the classifier's rank limit; "
         "gradient runs start the projection at random, and only probes from PCA."
@@ -60,13 +61,14 @@ class LowRankBilinear(Pooling):
 
 
 @register_head("run")
-class RankOneUpdate(Pooling):
+class RankOneUpdate(MomentPooling):
     """post(X′X′ᵀ/n), with X′ = X − damping·vvᵀX (Yu, Cai and Li, 2020). Size d(d+1)/2.
 
     v nears the top eigenvector of XXᵀ through `iterations` steps of the power method.
     """
 
     label = "RUN"
+    is_triangle = True
     caveat = "Not checked against the paper; the defaults and the fixed start vector are ours."
     start: Tensor
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from spdlib.functional.normalise import post, unit_length
-from spdlib.heads.base import Pooling
 from spdlib.heads.options import Positive, Size
+from spdlib.heads.pooling import WeightedPooling
 from spdlib.heads.registry import register_head
 
 _K_MEANS_POINTS, _K_MEANS_STEPS = 8192, 15
@@ -24,7 +24,7 @@ def _k_means(points: Tensor, k: int) -> Tensor:
     return centres
 
 
-class _Codebook(Pooling):
+class _Codebook(WeightedPooling):
     """Centres c_k and the soft assignment a_ik = softmax over k of w_kᵀxᵢ + b_k.
 
     c, w and b are learned apart. They start where a_ik ∝ exp(−sharpness·‖xᵢ − c_k‖²).
@@ -54,11 +54,12 @@ class _Codebook(Pooling):
         self.weight.copy_(2 * sharpness * centres)
         self.bias.copy_(-sharpness * centres.square().sum(1, keepdim=True))
 
-    def assign(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def assign(self, x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The positions at unit length, (B, n, d), and their assignments, (B, clusters, n)."""
         x = unit_length(x.flatten(2), dim=1)
         weight = self.weight.to(x.dtype).expand(len(x), -1, -1)
-        return x.mT, torch.baddbmm(self.bias.to(x.dtype), weight, x).softmax(1)
+        shares = torch.baddbmm(self.bias.to(x.dtype), weight, x).softmax(1)
+        return x.mT, shares if weights is None else shares * weights
 
 
 @register_head("netvlad")
@@ -75,8 +76,8 @@ class NetVLAD(_Codebook):
         super().__init__(channels, clusters, sharpness)
         self.out_features = clusters * channels
 
-    def forward(self, x: Tensor) -> Tensor:
-        x, a = self.assign(x)
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        x, a = self.assign(x, weights)
         residuals = a @ x - a.sum(2, keepdim=True) * self.centres.to(x.dtype)
         return unit_length(unit_length(residuals).flatten(1))
 
@@ -95,8 +96,8 @@ class NetFV(_Codebook):
         super().__init__(channels, clusters, sharpness)
         self.out_features = 2 * clusters * channels
 
-    def forward(self, x: Tensor) -> Tensor:
-        x, a = self.assign(x)
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        x, a = self.assign(x, weights)
         centres = self.centres.to(x.dtype)
         # Expanding the square avoids the (B, clusters, n, d) residuals.
         moment = a @ x

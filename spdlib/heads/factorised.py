@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from spdlib.functional.covariance import centre, gram
 from spdlib.functional.normalise import post, signed_root
-from spdlib.heads.base import Pooling
+from spdlib.heads.masks import normalise_within, with_equal_moments
 from spdlib.heads.options import Size
+from spdlib.heads.pooling import MomentPooling, Pooling, WeightedPooling
 from spdlib.heads.registry import register_head
 from spdlib.heads.sketch import Degree
 from spdlib.heads.tensor_sketch import random_signs
@@ -38,7 +39,7 @@ def summed_products(x: Tensor, factors: Tensor, power: int = 1) -> Tensor:
 
 
 @register_head("hihca")
-class HigherOrderIntegration(Pooling):
+class HigherOrderIntegration(WeightedPooling):
     """post(Σᵢ (W₁xᵢ) ∘ … ∘ (W_r xᵢ)), r = degree, over two layers (Cai, Zuo and Zhang, 2017).
 
     The input holds the channels of two layers, the earlier first, and each half has a learned
@@ -64,10 +65,13 @@ class HigherOrderIntegration(Pooling):
         )
         self.out_features = channels * lower_degrees + size * len(self.factors)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         x = x.flatten(2) * self.scales.to(x.dtype).repeat_interleave(x.shape[1] // 2)[:, None]
+        # The zeros outside a mask add nothing to these sums.
         terms = [summed_products(x, factors) for factors in self.factors]
-        return post(torch.cat([x.mean(2), *terms] if self.lower_degrees else terms, 1))
+        if self.lower_degrees:
+            terms.insert(0, (x if weights is None else x * weights).mean(2))
+        return post(torch.cat(terms, 1))
 
 
 class _BatchNorm(nn.BatchNorm1d):
@@ -122,13 +126,17 @@ class StatisticallyMotivated(Pooling):
     def forward(self, x: Tensor) -> Tensor:
         return self.output_norm(self._deviations(self.input_norm(x.flatten(2))))
 
+    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
+        x = normalise_within(self.input_norm, x.flatten(2), mask)[..., None]
+        return self.output_norm(self._deviations(with_equal_moments(x, mask).flatten(2)))
+
     def _deviations(self, x: Tensor) -> Tensor:
         variances = summed_products(centre(x), self.weight[None], power=2) / x.shape[2]
         return signed_root(2 * variances)
 
 
 @register_head("tkpf")
-class KroneckerFactorised(Pooling):
+class KroneckerFactorised(MomentPooling):
     """post of the mean of (RX)(LX)ᵀ/n over `pairs` learned L and R (Yu, Cai and Li, 2022).
 
     L = I_r ⊗ L′ and R = R′ ⊗ I_r are `width` × d, so the size is width². r is the largest number

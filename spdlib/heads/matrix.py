@@ -11,14 +11,14 @@ from spdlib.functional import roots
 from spdlib.functional.normalise import post
 from spdlib.functional.redro import redro
 from spdlib.functional.triangle import triangle_size
-from spdlib.heads.base import Pooling
 from spdlib.heads.options import Fraction, NonNegative, Positive, Size, Steps
+from spdlib.heads.pooling import MomentPooling
 from spdlib.heads.registry import register_head
 
 Evaluation = Literal["full", "fixed"]
 
 
-class GroupedPooling(Pooling):
+class GroupedPooling(MomentPooling):
     """A matrix function of all d channels or, with `redro=k`, of k random groups of them.
 
     The groups are drawn anew for each training batch, from torch's global generator. In evaluation,

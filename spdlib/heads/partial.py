@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from spdlib.functional import roots
-from spdlib.functional.isice import isice
+from spdlib.functional.isice import Normalisation, isice
 from spdlib.functional.isice_bound import ERROR_BUDGET, plan_inverses
 from spdlib.functional.normalise import FLOOR
 from spdlib.functional.sice import sice
 from spdlib.functional.triangle import triangle_size
-from spdlib.heads.base import Pooling
 from spdlib.heads.options import Count, NonNegative, Positive, Steps
+from spdlib.heads.pooling import MomentPooling
 from spdlib.heads.registry import register_head
 
 
 @register_head("precision")
-class Precision(Pooling):
+class Precision(MomentPooling):
     """Z_N²/tr Σ, with Z_N from N Newton–Schulz steps on Σ/tr Σ. Size d(d+1)/2.
 
     This inverse is truncated: its eigenvalues level off at 2.25^N/tr Σ.
@@ -39,7 +39,7 @@ class Precision(Pooling):
 
 
 @register_head("sice")
-class ConvergedSice(Pooling):
+class ConvergedSice(MomentPooling):
     """SICE: S/√(tr S) for the S that maximises log det S − tr(CS) − λ‖S‖₁. Size d(d+1)/2.
 
     C = dΣ/tr Σ has a mean diagonal of 1, so that λ = `sparsity` is on the scale of a correlation.
@@ -81,11 +81,12 @@ class Modulator(nn.Module):
 
 
 @register_head("isice")
-class IterativeSice(Pooling):
+class IterativeSice(MomentPooling):
     """iSICE: S/√(tr S) after `iterations` projected gradient steps from the truncated inverse.
 
     The steps ascend log det S − tr(AS) − λ‖S‖₁, with A = Σ/tr Σ and λ = `sparsity`; their length
-    falls from `step_size` to 0. Size d(d+1)/2.
+    falls from `step_size` to 0. `normalise="trace"` divides the last S by tr S instead, and
+    "covariance" by tr Σ. The size is d(d+1)/2.
 
     `modulate` replaces the step size by η = 2σ(1.5u), the sparsity by λ = 0.09σ(5(v − 0.005)), or
     both, with u and v predicted per image. `head.penalty` is then −β(log η̄ + log λ̄), of the batch
@@ -93,9 +94,10 @@ class IterativeSice(Pooling):
     """
 
     label = "iSICE"
+    later_options = ("normalise",)
     least_positions = 2
     channel_layout = "triangle"
-    scale_degree = 0
+    scale_degree: int | None = 0
 
     def __init__(
         self,
@@ -105,6 +107,7 @@ class IterativeSice(Pooling):
         iterations: Count = 5,
         modulate: Literal["none", "step_size", "sparsity", "both"] = "none",
         beta: NonNegative = 0.0,
+        normalise: Normalisation = "root_trace",
     ) -> None:
         super().__init__()
         if beta and modulate == "none":
@@ -112,7 +115,10 @@ class IterativeSice(Pooling):
         if modulate != "none" and iterations == 0:
             raise ValueError("isice's modulators act on its steps, so they need iterations >= 1")
         self.out_features = triangle_size(channels)
-        self.iterations, self.beta = iterations, beta
+        self.iterations, self.beta, self.normalise = iterations, beta, normalise
+        self.scale_degree = -2 if normalise == "covariance" else 0
+        if modulate != "none":  # The modulators read the grid, and the features' size.
+            self.orderless, self.scale_degree = False, None
         self.modulators = nn.ModuleDict()
         if modulate in ("step_size", "both"):
             self.modulators["step_size"] = Modulator(step_size := 2.0, gain=1.5, shift=0.0)
@@ -142,5 +148,6 @@ class IterativeSice(Pooling):
             settings["sparsity"],
             settings["step_size"],
             self.iterations,
+            self.normalise,
             self._plans[x.dtype],
         )

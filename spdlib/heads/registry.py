@@ -1,18 +1,15 @@
 """Find heads by name, or in a user's file, and build them."""
 
-import hashlib
-import inspect
-import linecache
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from spdlib.heads.base import Head, Pooling
+from spdlib.heads.base import Head, Layout
 from spdlib.heads.options import Size, checked, complete_options, option_parameters
+from spdlib.heads.pooling import Pooling
+from spdlib.heads.user_files import class_source, execute, file_source
 
 Dim = int | Literal["auto"] | None
 _Class = TypeVar("_Class", bound=type[nn.Module])
@@ -34,7 +31,7 @@ def register_head(name: str) -> Callable[[_Class], _Class]:
             raise ValueError(f"a head named {name!r} is already registered; choose another name")
         _REGISTRY[name] = _as_pooling(pooling)
         if not _is_built_in(pooling):
-            _SOURCES[name] = _defining_text(pooling)
+            _SOURCES[name] = class_source(pooling)
         return pooling
 
     return register
@@ -60,7 +57,7 @@ def head_class(name: str) -> type[Pooling]:
             f"unknown head {name!r}; choose from {', '.join(list_heads())}, "
             "or name your own as my_file.py:MyHead"
         )
-    module = _execute(Path(file))
+    module = execute(Path(file))
     if not hasattr(module, class_name):
         raise ValueError(f"{file} defines no class {class_name!r}")
     return _as_pooling(getattr(module, class_name))
@@ -71,7 +68,7 @@ def head_source(name: str) -> str | None:
     if _is_built_in(head_class(name)):
         return None
     if name not in _SOURCES:
-        return Path(name.rpartition(":")[0]).read_text(encoding="utf-8")
+        return file_source(Path(name.rpartition(":")[0]))
     if not _SOURCES[name]:
         raise ValueError(
             f"head {name!r} has no source text, so a run could not tell when it is edited; "
@@ -103,35 +100,25 @@ def identifying_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]
     }
 
 
-def create_head(name: str, in_channels: int, dim: Dim = "auto", **options: Any) -> Head:
+def create_head(
+    name: str, in_channels: int, dim: Dim = "auto", layout: Layout = "channels", **options: Any
+) -> Head:
     """Build a head that maps (B, in_channels, H, W) to (B, head.out_features).
 
     `dim` is the width of the 1×1 convolution, batch norm and ReLU before the pooling. None leaves
-    them out; "auto" is 256, or None for `gap`. docs/heads.md lists each head's options.
+    them out, and "auto" is the head's `default_dim`, which is 256 for most. With `layout="tokens"`
+    the head takes (B, N, in_channels). docs/heads.md lists each head's options.
     """
     in_channels = checked("in_channels", in_channels, Size)
     width, options = head_settings(name, dim, **options)
     pooling = head_class(name)(width or in_channels, **options)
     if not isinstance(getattr(pooling, "out_features", None), int):
         raise TypeError(f"head {name!r} must set self.out_features to the length of its output")
-    return Head(in_channels, width, pooling)
+    return Head(in_channels, width, pooling, checked("layout", layout, Layout))
 
 
 def _is_built_in(pooling: type) -> bool:
     return pooling.__module__.startswith("spdlib.heads.")
-
-
-def _defining_text(pooling: type) -> str:
-    """The files or notebook cells that hold the methods of a user's class and of its own bases."""
-    own = [c for c in pooling.__mro__ if not c.__module__.startswith(("torch.", "spdlib."))]
-    methods = [f for c in own for f in vars(c).values() if inspect.isfunction(f)]
-    files = [inspect.unwrap(method).__code__.co_filename for method in methods]
-    files.append(getattr(sys.modules.get(pooling.__module__), "__file__", ""))
-    text = []
-    for file in dict.fromkeys(files):
-        linecache.checkcache(file)
-        text += linecache.getlines(file)
-    return "".join(text)
 
 
 def _as_pooling(candidate: Any) -> type[Pooling]:
@@ -143,20 +130,3 @@ def _as_pooling(candidate: Any) -> type[Pooling]:
     label = getattr(candidate, "label", candidate.__name__)
     attributes = {"__module__": candidate.__module__, "label": label}
     return type(candidate.__name__, (candidate, Pooling), attributes)
-
-
-def _execute(file: Path) -> ModuleType:
-    """Run `file` once per content. Python's bytecode cache would miss an edit within a second."""
-    if not file.is_file():
-        raise FileNotFoundError(f"the head's file {file.resolve()} does not exist")
-    source = file.read_bytes()
-    name = "spdlib_user_" + hashlib.sha256(bytes(file.resolve()) + source).hexdigest()[:16]
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(file.resolve())
-        try:
-            exec(compile(source, module.__file__, "exec"), module.__dict__)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

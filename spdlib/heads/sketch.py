@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from spdlib.functional.normalise import post, unit_length
 from spdlib.functional.roots import bilinear_root
-from spdlib.heads.base import Pooling
 from spdlib.heads.options import Positive, Rule, Size, Steps
+from spdlib.heads.pooling import MomentPooling, Pooling, WeightedPooling
 from spdlib.heads.registry import register_head
 from spdlib.heads.tensor_sketch import mean_bilinear_sketch, mean_sketches, random_signs
 
@@ -30,7 +30,7 @@ class _CountSketches(Pooling):
 
 
 @register_head("cbp")
-class CompactBilinear(_CountSketches):
+class CompactBilinear(_CountSketches, MomentPooling):
     """post of the mean tensor sketch TS₂(xᵢ) (Gao et al., 2016). Its length is `size`."""
 
     label = "CBP"
@@ -45,7 +45,7 @@ class CompactBilinear(_CountSketches):
 
 
 @register_head("kp")
-class KernelPooling(_CountSketches):
+class KernelPooling(_CountSketches, WeightedPooling):
     """post of the mean of [α₀, α₁xᵢ, α₂TS₂(xᵢ), …, α_p TS_p(xᵢ)] (Cui et al., 2017).
 
     p is `degree`, each xᵢ has unit length, and the size is 1 + d + (p − 1)·size. The α are learned,
@@ -65,15 +65,18 @@ class KernelPooling(_CountSketches):
         self.alpha = nn.Parameter(torch.exp(log_series / 2))
         self.out_features = 1 + channels + (degree - 1) * size
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         x = unit_length(x.flatten(2), dim=1)
         sketches = mean_sketches(x, self.hashes, self.signs.to(x.dtype), self.size)
-        terms = [x.new_ones(len(x), 1), x.mean(2), *sketches.unbind(1)]
+        means = [x.mean(2), *sketches.unbind(1)]
+        if weights is not None:  # The zeros outside a mask have added nothing.
+            means = [mean * weights.amax(2) for mean in means]
+        terms = [x.new_ones(len(x), 1), *means]
         return post(torch.cat([a * term for a, term in zip(self.alpha, terms, strict=True)], 1))
 
 
 @register_head("fcbn")
-class ShiftedMaclaurin(Pooling):
+class ShiftedMaclaurin(MomentPooling):
     """post of the first `shifts` wrapped diagonals of W₁RW₂ᵀ (Yu, Li and Li, 2021).
 
     R is the root of XXᵀ/n that improved_bcnn takes, and each W is `rows` × d with fixed entries

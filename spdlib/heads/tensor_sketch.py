@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.fft import irfft, rfft
 
 from spdlib.functional.covariance import gram
+from spdlib.functional.derivatives import by_hand, is_transformed, rederived
 
 #: Entries of a count sketch made at a time: a CPU wants them in cache, a GPU wants few launches.
 CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
@@ -28,7 +28,8 @@ def add_into_bins(values: Tensor, bins: Tensor, size: int) -> Tensor:
     sums = values.new_zeros(*values.shape[:-1], size)
     if values.is_cuda:  # There scatter_add races, while index_put sorts first.
         return sums.movedim(-1, 0).index_put((bins,), values.movedim(-1, 0), True).movedim(0, -1)
-    return sums.scatter_add_(-1, bins.expand_as(values), values)
+    add = sums.scatter_add if is_transformed() else sums.scatter_add_
+    return add(-1, bins.expand_as(values), values)
 
 
 def mean_bilinear_sketch(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
@@ -41,15 +42,16 @@ def mean_bilinear_sketch(x: Tensor, hashes: Tensor, signs: Tensor, size: int) ->
     return add_into_bins((gram(x) * weights).flatten(1), bins.flatten(), size)
 
 
+@rederived
 def mean_sketches(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
-    """The means of TS₂(xᵢ), …, TS_p(xᵢ): (B, d, n) -> (B, p − 1, size). Differentiable once."""
+    """The means of TS₂(xᵢ), …, TS_p(xᵢ): (B, d, n) -> (B, p − 1, size)."""
     if len(x) == 0:  # The FFT refuses an empty batch.
         return x[:, :1, :1].expand(0, len(hashes) - 1, size)
     positions = x.shape[-1]
     rows = max(1, (GPU_CHUNK if x.is_cuda else CPU_CHUNK) // size)
-    sums = []
+    sums, sketch_sums = [], _SketchSums.apply if by_hand(x) else _sketch_sums
     for images in x.mT.contiguous().split(max(1, rows // positions)):
-        parts = [_SketchSums.apply(part, hashes, signs, size) for part in images.split(rows, 1)]
+        parts = [sketch_sums(part, hashes, signs, size) for part in images.split(rows, 1)]
         sums.append(torch.stack(parts).sum(0))
     return torch.cat(sums) / positions
 
@@ -59,8 +61,14 @@ def _spectra(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> list[Tensor
     return [rfft(add_into_bins(x * s, h, size)) for h, s in zip(hashes, signs, strict=True)]
 
 
+def _sketch_sums(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
+    """Σᵢ TS_j(xᵢ) for j = 2..p: (B, n, d) -> (B, p − 1, size)."""
+    _, *products = accumulate(_spectra(x, hashes, signs, size), torch.mul)
+    return irfft(torch.stack([product.sum(1) for product in products], 1), size)
+
+
 class _SketchSums(torch.autograd.Function):
-    """Σᵢ TS_j(xᵢ) for j = 2..p: (B, n, d) -> (B, p − 1, size).
+    """`_sketch_sums` with a backward pass that needs little memory.
 
     Autograd would keep every position's spectra, about 100 MB an image at the default size and
     784 positions. This keeps x and transforms it again.
@@ -69,11 +77,10 @@ class _SketchSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
         ctx.save_for_backward(x, hashes, signs)
-        _, *products = accumulate(_spectra(x, hashes, signs, size), torch.mul)
-        return irfft(torch.stack([product.sum(1) for product in products], 1), size)
+        return _sketch_sums(x, hashes, signs, size)
 
     @staticmethod
-    @once_differentiable
+    @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         x, hashes, signs = ctx.saved_tensors
         size = grad.shape[-1]

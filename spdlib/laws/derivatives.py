@@ -1,0 +1,149 @@
+"""Laws on a head's derivatives. Each is right or is refused with an error, and never wrong."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, func
+
+from spdlib.heads import create_head
+from spdlib.laws.tools import (
+    SIDES,
+    WIDTH,
+    Law,
+    features,
+    output_and_gradient,
+    random_like,
+    require,
+    require_close,
+    variants,
+    with_fixed_draws,
+)
+
+Function = Callable[[Tensor], Tensor]
+_STEP = 1e-6
+
+
+def _slope(function: Function, x: Tensor, direction: Tensor) -> Tensor:
+    """The derivative along `direction`, by central differences."""
+    return (function(x + _STEP * direction) - function(x - _STEP * direction)) / (2 * _STEP)
+
+
+def _loss(head: Function, x: Tensor) -> Tensor:
+    """It isn't linear, so an omitted second derivative gives a wrong number and not an error."""
+    output = head(x)
+    return (output + random_like(output)).square().sum()
+
+
+def _gradient(loss: Function, x: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(loss(x), x)[0]
+
+
+def gradient(name: str) -> None:
+    """The gradient agrees with finite differences."""
+    for head in variants(name):
+        call = with_fixed_draws(head.double())
+        for side in SIDES:
+            x = features(side, side)
+            output, computed = output_and_gradient(call, x)
+            directions = [random_like(x, seed) for seed in range(2, 6)]
+            actual = [(computed * direction).sum() for direction in directions]
+            expected = [(_slope(call, x, v) * random_like(output)).sum() for v in directions]
+            require_close(torch.stack(actual), torch.stack(expected), "The gradient", 1e-3)
+
+
+def every_parameter_learns(name: str) -> None:
+    """The gradient reaches every parameter."""
+    head = create_head(name, WIDTH, dim=WIDTH)
+    output = head(features(dtype=torch.float32))
+    output.backward(torch.randn_like(output))
+    learned = [(key, p) for key, p in head.named_parameters() if p.requires_grad]
+    missed = [key for key, p in learned if p.grad is None or not p.grad.any()]
+    require(not missed, f"No gradient reaches {', '.join(missed)}")
+
+
+def _by_autograd(loss: Function, x: Tensor, v: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+    return torch.autograd.grad(first, x, v)[0]
+
+
+def _by_backward(loss: Function, x: Tensor, v: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    torch.autograd.grad(loss(x), x, create_graph=True)[0].backward(v)
+    assert x.grad is not None
+    return x.grad
+
+
+#: Ways to ask for the product of a loss's Hessian at x with v.
+_HESSIAN_PRODUCTS: dict[str, Callable[[Function, Tensor, Tensor], Tensor]] = {
+    "torch.autograd.grad": _by_autograd,
+    "backward": _by_backward,
+    "torch.func.vjp": lambda loss, x, v: func.vjp(func.grad(loss), x)[1](v)[0],
+    "torch.func.jvp": lambda loss, x, v: func.jvp(func.grad(loss), (x,), (v,))[1],
+}
+
+
+def second_derivatives(name: str) -> str | None:
+    """Second derivatives agree with finite differences, however they are asked for."""
+    refusals = {}
+    for head in variants(name):
+        for side in SIDES:
+            loss, x = partial(_loss, head.double().eval()), features(side, side)
+            v = random_like(x)
+            expected = _slope(partial(_gradient, loss), x, v)
+            for way, hessian_product in _HESSIAN_PRODUCTS.items():
+                try:
+                    actual = hessian_product(loss, x, v)
+                except RuntimeError as error:
+                    refusals[way] = error
+                    continue
+                require_close(actual, expected, f"The second derivative by {way}", 1e-3)
+    return _refused(refusals)
+
+
+def transforms(name: str) -> str | None:
+    """torch.func's grad, vmap and jacrev agree with ordinary calls."""
+    refusals: dict[str, RuntimeError] = {}
+    for head in variants(name):
+        for side in SIDES:
+            refusals |= _compare_transforms(head.double().eval(), features(side, side))
+    return _refused(refusals)
+
+
+def _compare_transforms(head: Function, x: Tensor) -> dict[str, RuntimeError]:
+    def of_image(image: Tensor) -> Tensor:
+        return (head(image[None]) + 1).pow(3).sum()  # vmap allows no random draws.
+
+    def projections(x: Tensor) -> Tensor:
+        output = head(x).flatten()
+        return torch.stack([output @ random_like(output, seed) for seed in (1, 2)])
+
+    jacobian = torch.autograd.functional.jacobian
+    comparisons: dict[str, tuple[Callable[[], Tensor], Tensor]] = {
+        "grad": (lambda: func.grad(of_image)(x[0]), _gradient(of_image, x[0])),
+        "vmap": (lambda: func.vmap(head)(x[:, None])[:, 0], head(x)),
+        "vmap of grad": (
+            lambda: func.vmap(func.grad(of_image))(x),
+            torch.stack([_gradient(of_image, image) for image in x]),
+        ),
+        "jacrev": (lambda: func.jacrev(projections)(x), jacobian(projections, x)),
+    }
+    refusals = {}
+    for way, (transformed, expected) in comparisons.items():
+        try:
+            require_close(transformed(), expected, f"The result of {way}", 1e-5)
+        except RuntimeError as error:
+            refusals[way] = error
+    return refusals
+
+
+def _refused(refusals: dict[str, RuntimeError]) -> str | None:
+    if not refusals:
+        return None
+    reason = str(next(iter(refusals.values()))).partition("\n")[0]
+    return f"The head refuses {', '.join(refusals)}: {reason}"
+
+
+LAWS: list[Law] = [gradient, every_parameter_learns, second_derivatives, transforms]
