@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from spdlib.datasets import DATASETS, Split
 from spdlib.datasets.images import LabelledImages, open_image
-from spdlib.datasets.transforms import is_cacheable, make_transform, make_view
+from spdlib.datasets.transforms import make_transform, make_view
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 
@@ -99,13 +99,13 @@ def test_a_cut_jpeg_is_refused_at_any_scale(tmp_path):
 
 
 @pytest.mark.parametrize("name", DATASETS)
-def test_cacheable_means_that_training_only_mirrors(name):
+def test_training_only_mirrors_unless_the_view_crops_at_random(name):
     train, test = (make_transform(name, 24, [0.5] * 3, [0.5] * 3, train=t) for t in (True, False))
     view = pickle.loads(pickle.dumps(test))(noise(50, 30))  # as spawned workers get it
     assert (view.shape, view.dtype) == ((3, 24, 24), torch.float32)
     views = [train(noise(50, 30)) for _ in range(12)]
     kinds = {(torch.equal(v, view), torch.equal(v, view.flip(-1))) for v in views}
-    assert (kinds == {(True, False), (False, True)}) == is_cacheable(name)
+    assert (kinds == {(True, False), (False, True)}) != DATASETS[name].view.random_crop
 
 
 @pytest.mark.parametrize(

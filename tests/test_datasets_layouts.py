@@ -81,6 +81,7 @@ def write_xlsx(file, **sheets):
         ("{role}/images/{label}/{name}", ("1_training set", "2_testset")),
         ("{role}/{label}/{name}", ("训练集", "测试集")),
         ("{label}/{role}/{name}", ("train", "test")),
+        ("{label}/{role}_{name}", ("train", "test")),
         ("unzipped/{label}/{role}/{name}", ("Entrenamiento", "Prueba")),
     ],
 )
@@ -89,7 +90,7 @@ def test_split_folders_by_any_name_at_any_level(tmp_path, place, words):
     dataset = load(tmp_path)
     check_images(dataset)
     assert understood(dataset) == TRUTH
-    assert words[1] in dataset.summary()
+    assert "Split: the given train and test splits, from the f" in dataset.summary()
 
 
 @pytest.mark.parametrize("place", ["{role}/{label}/{name}", "{label}/{role}/{name}"])
@@ -99,7 +100,7 @@ def test_folders_that_hold_the_same_folders_are_ambiguous(tmp_path, place):
         load(tmp_path)
     assert understood(load(tmp_path, test_split="koe")) == TRUTH
     level = 1 + place.startswith("{role}")
-    assert load(tmp_path, labels_from=level).classes == ["cat", "dog"]
+    assert load(tmp_path, labels_from=level, test_split="seeded").classes == ["cat", "dog"]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +147,27 @@ def test_a_column_that_could_be_a_split_is_asked_about(tmp_path, heading, words)
         load(tmp_path)
     assert understood(load(tmp_path, test_split=f"{heading}:{words[1]}")) == TRUTH
     assert "seeded" in load(tmp_path, test_split="seeded").protocol
+
+
+def test_folders_or_lists_that_could_be_a_split_are_asked_about(tmp_path):
+    flat, listed = tmp_path / "flat", tmp_path / "listed"
+    rows = write_set(flat, "{role}/{name}", ("oppi", "koe"))
+    write_table(flat / "labels.csv", "file,label", "{name},{label}", rows)
+    rows = write_set(listed, "{label}/{name}")
+    write_table(listed / "oppi.txt", "", "{path}", rows[:12])
+    write_table(listed / "koe.txt", "", "{path}", rows[12:])
+    for root, name in [(flat, "koe"), (listed, "koe.txt")]:
+        with pytest.raises(ValueError, match=f"could be your split.*test_split={name}"):
+            load(root)
+        assert understood(load(root, test_split=name)) == TRUTH
+
+
+def test_a_split_in_a_format_that_we_do_not_read_is_not_replaced(tmp_path):
+    write_set(tmp_path, "{label}/{name}")
+    for role in ("train", "test"):
+        (tmp_path / f"{role}.json").write_text("[]")
+    with pytest.raises(ValueError, match=r"test\.json, train\.json .* test_split=seeded"):
+        load(tmp_path)
 
 
 def test_a_spreadsheet_overrules_batch_folders(tmp_path):
@@ -256,9 +278,9 @@ def test_any_layout_gives_the_same_set_or_an_error(tmp_path, seed):
     draw, read = random.Random(seed), 0
     for attempt, (place, wrapper) in enumerate(product(PLACES * 3, ["", "data/"])):
         root = tmp_path / str(attempt)
-        # Flat folders with names of no meaning are batches, for all that anyone can tell.
         in_folders = "{role}" in place
-        unknown = [("oppi", "koe"), ("0", "1")] if "{label}" in place or not in_folders else []
+        # Flat folders called 0 and 1 are batches, for all that anyone can tell.
+        unknown = [("oppi", "koe")] + [("0", "1")] * ("{label}" in place or not in_folders)
         words = draw.choice(KNOWN_WORDS + unknown)
         rows = write_set(root, wrapper + place + "{name}", words)
         columns = {draw.choice(["file", "kuva"]): draw.choice(["{path}", "{name}", "{id}"])}

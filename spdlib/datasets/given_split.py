@@ -1,12 +1,15 @@
-"""Find the split that a user made: in a column, in the names of tables, or in folders."""
+"""Find the split that a user made: in a column, or in the names of tables, folders or files."""
 
+import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from spdlib.datasets.files import normal, some
 from spdlib.datasets.folder import Tree
-from spdlib.datasets.roles import SEEDED, parse, roles_of
+from spdlib.datasets.roles import SEEDED, parse, plain_role, roles_of
 from spdlib.datasets.table import Table
 
 
@@ -15,7 +18,7 @@ class GivenSplit:
     roles: dict[str, str]  # train, val or test, for each image that is used
     source: str = ""  # where they came from, in words
     tables: list[Table] = field(default_factory=list)  # those that gave roles
-    doubts: list[str] = field(default_factory=list)  # columns that may be a split
+    doubts: list[str] = field(default_factory=list)  # what may be a split, and isn't used
 
 
 def find_split(
@@ -33,6 +36,7 @@ def find_split(
         _from_tables([t for t in tables if t.label_column is not None], labels, test_split)
         or _from_tables([t for t in tables if t.label_column is None], labels, test_split)
         or _from_folders(Tree(root, list(labels), class_level, test_split))
+        or (_from_file_names(labels) if test_split is None else None)
     )
     if test_split is not None:
         if split is None:
@@ -42,7 +46,7 @@ def find_split(
         return split
     _refuse_training_on_test_folders(root, (split or pooled).roles, labels, class_level)
     if split is None:
-        pooled.doubts = [doubt for table in tables for doubt in _possible_splits(table, labels)]
+        pooled.doubts = _doubts(labels, tables)
     return split or pooled
 
 
@@ -50,6 +54,15 @@ def _from_folders(tree: Tree) -> GivenSplit | None:
     if not tree.split_level or tree.test_split not in (None, *tree.roles):
         return None
     return GivenSplit(tree.image_roles(), f"the folders {some(sorted(tree.roles))}")
+
+
+def _from_file_names(labels: dict[str, str]) -> GivenSplit | None:
+    """Every image may have its role in its name, as train_001.jpg and test_001.jpg do."""
+    names = {path: re.sub(r".*/|\d+|\.\w+$", "", path) for path in labels}
+    roles = roles_of(names.values())
+    if roles.keys() != set(names.values()):
+        return None
+    return GivenSplit({path: roles[name] for path, name in names.items()}, "the files' names")
 
 
 def _from_tables(
@@ -115,6 +128,17 @@ def _column_roles(table: Table, column: int, test_split: str | None) -> list[str
     return [parse(value)[0] for value in values]
 
 
+def refuse_unread_lists(root: Path, unused: list[str]) -> None:
+    """Stop before we draw a split beside files such as train.json and test.json."""
+    stems = {path: path.rpartition(".")[0] for path in unused}
+    roles = roles_of(stems.values())
+    if lists := [path for path, stem in stems.items() if stem in roles]:
+        raise ValueError(
+            f"{some(lists)} in {root} look like your split, but they are no tables of its images. "
+            f"Save the split as CSV, or set test_split={SEEDED} to draw a new one"
+        )
+
+
 def _refuse_training_on_test_folders(
     root: Path, roles: dict[str, str], labels: dict[str, str], class_level: int | None
 ) -> None:
@@ -135,26 +159,51 @@ def _refuse_training_on_test_folders(
                 )
 
 
-def _possible_splits(table: Table, labels: dict[str, str]) -> list[str]:
-    """Stop at a column that divides the classes unevenly in two or three, as a split would.
+class _Division(NamedTuple):
+    """Something that sorts the images, and that may be a split in words that we don't know."""
 
-    Columns that divide them evenly are more often about the images, so they are only named.
+    source: str
+    values: dict[str, str]  # for each image
+    heading: str = ""
+
+
+def _divisions(labels: dict[str, str], tables: list[Table]) -> Iterator[_Division]:
+    for table in (table for table in tables if table.lists_most_images):
+        for column in (c for c in table.other_columns if len(set(table.values(c))) <= 3):
+            heading, values = table.headings[column], table.values(column)
+            by_image = dict(zip(table.paths, values, strict=True))
+            yield _Division(f"the column {heading!r} of {table.name}", by_image, heading)
+    lists = [table for table in tables if table.label_column is None and not table.problem]
+    if len(lists) > 1 and sum(len(table.rows) for table in lists) == len(labels):
+        yield _Division("the lists", {path: table.file for table in lists for path in table.paths})
+    above = {path: path.split("/")[:-1] for path in labels}
+    for level in range(max(map(len, above.values()))):
+        folders = {path: "".join(names[level : level + 1]) for path, names in above.items()}
+        if len({re.sub(r"\d", "", name) for name in set(folders.values())}) > 1:  # unlike batch1, 2
+            yield _Division("the folders", folders)
+
+
+def _doubts(labels: dict[str, str], tables: list[Table]) -> list[str]:
+    """Stop at whatever divides the classes unevenly in two or three, as a split would.
+
+    What divides them evenly is more often a fact about the images, so it is only named.
     """
-    doubts = []
-    for column in table.other_columns if table.lists_most_images else []:
-        heading, values = table.headings[column], table.values(column)
-        counts = Counter(values).most_common()
+    doubts, enough = [], max(2, len(set(labels.values())) / 2)
+    for source, values, heading in _divisions(labels, tables):
+        counts = Counter(values.values()).most_common()
         if not 2 <= len(counts) <= 3:
             continue
-        pairs = set(zip(values, map(labels.get, table.paths), strict=True))
-        fewest_classes = min(Counter(value for value, _ in pairs).values())
-        crosses = "" not in values and fewest_classes >= max(2, len(set(labels.values())) / 2)
-        if parse(heading)[0] or (crosses and counts[0][1] >= 0.6 * len(values)):  # as is_train
+        pairs = {(value, labels.get(path)) for path, value in values.items()}
+        classes = Counter(value for value, _ in pairs)
+        crosses = "" not in classes and min(classes.values()) >= enough
+        is_uneven = counts[0][1] >= 0.6 * len(values)
+        if parse(heading)[0] or (crosses and (is_uneven or any(map(plain_role, classes)))):
+            example = f"{heading}:{counts[-1][0]}" if heading else counts[-1][0]
             raise ValueError(
-                f"the column {heading!r} of {table.name} could be your split: it has "
-                f"{dict(counts)}. If so, name the test images' value, as in "
-                f"test_split={heading}:{counts[-1][0]}. If not, set test_split={SEEDED}"
+                f"{source} could be your split, with these numbers of images: {dict(counts)}. If "
+                f"so, name the test images, as in test_split={example}. If not, set "
+                f"test_split={SEEDED}"
             )
         if crosses:
-            doubts.append(f"the column {heading!r} of {table.name} (a split needs test_split)")
+            doubts.append(f"{source} {sorted(classes)} as a split (that needs test_split)")
     return doubts

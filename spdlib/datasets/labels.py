@@ -44,7 +44,7 @@ def _column_by_values(table: Table, by_folders: dict[str, str]) -> int | None:
         return next(iter(possible or others), None)
     if possible and table.lists_most_images:
         folders = [by_folders.get(path) for path in table.paths]
-        if not any(_sort_alike(table.values(column), folders) for column in possible):
+        if not all(_sort_alike(table.values(column), folders) for column in possible):
             raise ValueError(
                 f"the labels are ambiguous: they could be any of the columns {headings} of "
                 f"{table.name}, or the folders {some(sorted({*by_folders.values()}))}. {_SETTLE}"
@@ -99,7 +99,7 @@ def refuse_contradiction(labels: dict[str, str], source: str) -> None:
 
 def refuse_passing_over(root: Path, unused: list[str], classes: set[str]) -> None:
     """Stop if a file called labels gave none, unless it just names the class folders."""
-    for file in (file for file in unused if re.fullmatch(r"labels?\.\w+", file, re.IGNORECASE)):
+    for file in (f for f in unused if re.fullmatch(r"(label|annotation)s?\.\w+", f.lower())):
         content = (root / file).read_bytes()
         if not all(os.fsencode(name) in content for name in classes):
             raise ValueError(

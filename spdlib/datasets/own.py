@@ -50,24 +50,26 @@ def read_own(source: Path, labels_from: str | int | None, test_split: str | None
         raise _no_labels(root, contents)
 
     split = given_split.find_split(root, names, tables, class_level, test_split)
-    is_open = labels_from is None and test_split is None and not split.source
-    if labelled and is_open and all(names[path] in path.split("/") for path in names):
-        # The table repeats the class folders, so other folders around them may be a split.
-        folder.Tree(root, list(names), None, None).check_classes()
     parts: dict[str, list[Sample]] = defaultdict(list)
-    for path, label in names.items():
-        if path in split.roles:
-            parts[split.roles[path]].append((path, label))
+    for path in (path for path in names if path in split.roles):
+        parts[split.roles[path]].append((path, names[path]))
     classes = {names[path] for path in split.roles}
-    if not labelled:
-        classes |= _empty_classes(contents.empty, list(split.roles), tree.class_level)
-        labels.check_spelling(dict.fromkeys(sorted(classes), f"a folder in {root}"))
 
+    # What is left over may have been meant to give the labels or the split.
     used = {*split.roles, *(table.file for table in labelled + split.tables)}
     lists = {table.file for table in tables}
     files = [path for path in contents.others if path in lists or not DOCUMENT.fullmatch(path)]
-    if not labelled and not class_level:
-        labels.refuse_passing_over(root, [path for path in files if path not in used], classes)
+    if not labelled:
+        classes |= _empty_classes(contents.empty, list(split.roles), tree.class_level)
+        labels.check_spelling(dict.fromkeys(sorted(classes), f"a folder in {root}"))
+        if not class_level:
+            labels.refuse_passing_over(root, [path for path in files if path not in used], classes)
+    if test_split is None and not split.source and not is_file:
+        given_split.refuse_unread_lists(root, [path for path in files if path not in lists])
+        repeats_folders = labelled and all(names[path] in path.split("/") for path in names)
+        if repeats_folders and labels_from is None:
+            folder.Tree(root, list(names), None, None).check_classes()
+
     skipped = contents.hidden + split.doubts + _unused(contents.images + files, used)
     dataset = folder.assemble(root, dict(parts), classes, labelled_by, skipped)
     return replace(dataset, protocol=f"{dataset.protocol}, from {split.source}")

@@ -65,7 +65,7 @@ def _read_spreadsheet(file: Path) -> list[Sheet]:
             pages = [book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names]
             sheets = {page.name: page.to_python(skip_empty_area=False) for page in pages}
     except CalamineError as error:
-        raise ValueError(f"can't read {file}: {error}") from None
+        raise ValueError(f"can't read {file}: {error}. Save it again, or move it away") from None
     return [Sheet(name, list(_tidy(enumerate(rows, 1)))) for name, rows in sheets.items()]
 
 

@@ -33,8 +33,3 @@ def make_transform(
             v2.Normalize(list(mean), list(std), inplace=True),
         ]
     )
-
-
-def is_cacheable(dataset_name: str) -> bool:
-    """Whether every training view is the test view or its mirror, so features can be stored."""
-    return not record_of(dataset_name).view.random_crop
