@@ -54,7 +54,7 @@ from spdlib.report.results import read_published
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
 wanted = [*(grid.profile.datasets or OFFICIAL), *grid.folders]
-found = {name: data for name in wanted if (data := grid.source(name).data)}
+found = {name: data for name in wanted if (data := grid.load(name)[0])}
 
 # %% [markdown]
 # ## Counted and stated
@@ -134,8 +134,8 @@ for name, data in found.items():
 # supplement.
 #
 # The real datasets' licences don't allow passing their photographs on. A figure with any of them
-# is saved as `05_datasets_photographs`, which git ignores; mind that the executed notebook in
-# `build/` holds it too.
+# is saved as `05_datasets_photographs`, which `make gallery` leaves out; mind that the executed
+# notebook in `build/` holds it too.
 
 
 # %%

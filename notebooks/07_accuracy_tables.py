@@ -15,13 +15,14 @@
 # %% [markdown]
 # # Accuracy tables
 #
-# The accuracy tables of both papers, from the runs that have finished. This notebook trains
-# nothing: `make demo`, `make quick` and `make reproduce` do that, and a cell without a result says
-# "not run".
+# The accuracy tables of both papers. Each section declares its runs, at the papers' size, in a cell
+# tagged `experiment`, and shows those that have finished. The notebook trains nothing itself:
+# `make demo`, `make quick` and `make reproduce` collect these cells and make the runs.
 #
 # The papers' numbers stand in their own columns. A difference is taken only where our run repeats
 # their experiment: the whole dataset, the same backbone and width, the published recipe. Under
-# `demo` and `quick` none does, so those tables show that the heads work and not how they rank.
+# `demo` and `quick` none does. There the backbone is frozen and the classifier is solved in closed
+# form, so the tables show how the heads rank on fixed features.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -39,32 +40,55 @@ check_parameters()
 import pandas as pd
 
 from spdlib.grid import Grid
-from spdlib.grid.experiments import FOUR
-from spdlib.report import save_table, use_style
-from spdlib.report.comparison import number, plot_comparison, save_comparison
+from spdlib.report import load_results, plot_comparison, save_comparison, save_table, use_style
+from spdlib.report.comparison import number
 from spdlib.report.names import backbone_label, dataset_label
-from spdlib.report.results import (
-    METHOD,
-    SCORES,
-    load_results,
-    other_runs,
-    read_published,
-    setting_notes,
-)
+from spdlib.report.results import METHOD, SCORES, other_runs, read_published, setting_notes
 
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
 NAME = "07_accuracy_tables"
+
+# %% tags=["experiment"]
+from spdlib import list_heads
+from spdlib.grid import CONTROL, Block, Experiment, Method, sweep
+
+FOUR = ["mit", "aircraft", "birds", "cars"]
+FIVE = [*FOUR, "dtd"]
+VGG, RESNET = BOTH = ["vgg16_bn", "resnet50"]
+COMPARED = ["isqrt_cov", "precision", CONTROL, "isice"]
 
 # %% [markdown]
 # ## The main table
 #
 # iSICE against earlier pooling methods. d is the number of channels that are pooled, and a dash
 # means all of the backbone's. The slides don't state d in this table; their other tables show it
-# to be 256 wherever they overlap.
+# to be 256 wherever they overlap. Heads that the slides don't have, and your own, come last.
+
+# %% tags=["experiment"]
+ON_VGG = ["gap", "netvlad", "netfv", "bcnn", "cbp", "lrbp", "kp", "hihca", "improved_bcnn", "smso"]
+ON_VGG += ["mpn_cov", "deepcov", "deepkspd", "run", "fcbn", "tkpf"]
+ON_RESNET = ["gap", "cbp", "kp", "smso", "deepcov", "tkpf"]
+BACKBONES = [*BOTH, "vgg19_bn", "resnet101", "resnext101_32x8d", "convnext_tiny"]
+BACKBONES += ["swin_tiny_patch4_window7_224", "swin_base_patch4_window7_224"]
+further = [head for head in list_heads() if head not in ON_VGG + COMPARED]
+own = [Method(head, dim=256) for head in overrides.get("own_heads", [])]
+core = True
+if profile == "paper":
+    further.remove("sice")  # It is far slower than the rest, and the next table has it.
+    core = {"datasets": FOUR, "backbones": BOTH, "heads": ["gap", *COMPARED, "deepcov", "mpn_cov"]}
+
+main_table = Experiment(
+    "main",
+    Block(FIVE, [VGG], ON_VGG),
+    Block(FIVE, [RESNET], ON_RESNET),
+    Block([*FIVE, "inaturalist", "mini_imagenet"], BACKBONES, COMPARED),
+    Block(FIVE, BOTH, [*further, *own]),
+    core=core,
+)
 
 # %%
-main = load_results(grid, "main")
+main = load_results(grid, main_table)
 save_comparison(grid, main, f"{NAME}_main", figures_dir, "The main table.")
 
 # %%
@@ -76,8 +100,14 @@ plot_comparison(grid, main, f"{NAME}_main", figures_dir, "The main table")
 # Doubling d gives the classifier four times as many inputs. The slides also average each row over
 # their four datasets, and so do we for each seed that has finished on all four.
 
+# %% tags=["experiment"]
+wide = [Method(head, dim=dim) for head in COMPARED for dim in (256, 512)]
+matrix_size = Experiment(
+    "matrix_size", Block(FOUR, BOTH, wide + sweep("sice", dim=[128, 256])), core=profile != "paper"
+)
+
 # %%
-sizes = load_results(grid, "matrix_size")
+sizes = load_results(grid, matrix_size)
 with_average = sizes
 if set(FOUR) <= set(sizes.dataset):
     groups = sizes[sizes.dataset.isin(FOUR)].groupby([*METHOD, "seed"], sort=False)
@@ -93,6 +123,7 @@ if set(FOUR) <= set(sizes.dataset):
     )
     average = average.merge(printed, how="left")
     average["dataset"] = average["paper_dataset"] = "Average of the four"
+    average["chosen"] = ""
     with_average = pd.concat([sizes, average], ignore_index=True)
 save_comparison(grid, with_average, f"{NAME}_matrix_size", figures_dir, "The size of the matrix.")
 
@@ -105,8 +136,15 @@ plot_comparison(grid, sizes, f"{NAME}_matrix_size", figures_dir, "The size of th
 # The one table in which the authors ran average pooling themselves, with the same reduction layer
 # as the other heads. The slides don't say which hundred classes they used.
 
+# %% tags=["experiment"]
+imagenet100 = Experiment(
+    "imagenet100",
+    Block(["imagenet100"], BOTH, [Method("gap", dim=256), *COMPARED]),
+    core=profile != "paper",
+)
+
 # %%
-imagenet = load_results(grid, "imagenet100")
+imagenet = load_results(grid, imagenet100)
 caption = "The heads of the slides' ImageNet100 table."
 save_comparison(grid, imagenet, f"{NAME}_imagenet100_top1", figures_dir, caption)
 
@@ -118,9 +156,24 @@ save_comparison(grid, imagenet, f"{NAME}_imagenet100_top5", figures_dir, caption
 #
 # ReDro trains on k diagonal blocks of the covariance, drawn anew at each step; k = 1 is the whole
 # matrix. Notebook 09 shows the time that this saves, and here is what it does to accuracy.
+#
+# ReDro acts only while a model learns, so these runs take gradient steps under every profile.
+# VGG-16 has 512 channels, so a wider matrix would add nothing there. The demo keeps to one width.
+
+# %% tags=["experiment"]
+widths = [512] if profile == "demo" else [256, 512, 1024]
+grouped = sweep("deepcov", dim=widths, redro=[1, 4, 8])
+grouped += sweep("mpn_cov", dim=widths, redro=[1, 4, 8])
+redro_table = Experiment(
+    "redro",
+    Block(FOUR, [VGG], [method for method in grouped if method.dim <= 512]),
+    Block(FOUR, [RESNET], grouped),
+    settings={"fit": "gradient"},
+    core=profile != "quick",
+)
 
 # %%
-redro = load_results(grid, "redro")
+redro = load_results(grid, redro_table)
 unpublished = "The supplement has no accuracies, so there are no published numbers to show."
 save_comparison(
     grid, redro, f"{NAME}_redro", figures_dir, "ReDro with k groups.", notes=[unpublished]
@@ -132,13 +185,14 @@ plot_comparison(grid, redro, f"{NAME}_redro", figures_dir, "ReDro with k groups"
 # %% [markdown]
 # ## Other ways to score a run
 #
-# Above, every score is that of the last epoch. The iSICE authors' script keeps the epoch that does
-# best on the test set, and then averages the logits of each image and its mirror image. Choosing
-# on the test set flatters a model, and this table shows by how much.
+# Above, a run that takes gradient steps is scored after its last epoch. The iSICE authors' script
+# keeps the epoch that does best on the test set, and then averages the logits of each image and its
+# mirror image. Choosing on the test set flatters a model, and this table shows by how much. A probe
+# has no epochs, so it has no row here.
 
 # %%
-finished = pd.concat([main, sizes, imagenet, redro]).dropna(subset="top1")
-finished = finished[~finished.cell.map(lambda cell: cell.run_id).duplicated()]
+finished = pd.concat([main, sizes, imagenet, redro]).dropna(subset="top1_best_on_test")
+finished = finished.loc[~finished.cell.map(lambda cell: cell.run_id).duplicated()]
 runs = finished.groupby(["dataset", "backbone", "head", "options", "dim"], sort=False)
 scores = runs[[score for score in SCORES if score != "top5"]].mean().map(number)
 scores = scores.rename(columns=SCORES).assign(seeds=runs.size())
@@ -149,11 +203,11 @@ save_table(
     f"{NAME}_scores",
     profile,
     figures_dir,
-    caption="Top-1 accuracy (%) of the finished runs, scored in four ways; means over seeds.",
+    caption="Top-1 accuracy (%) after gradient steps, scored in four ways; means over seeds.",
     notes=[
         "The best epoch on the test set is optimistic: the images that score it also chose it.",
         "Flip-averaged: the logits are averaged over each image and its mirror image.",
-        *setting_notes(grid, finished if len(finished) else main),
+        *setting_notes(grid, finished),
     ],
 )
 
@@ -170,6 +224,6 @@ save_table(
     f"{NAME}_other_runs",
     profile,
     figures_dir,
-    caption="Accuracy (%) after the last epoch of runs outside the grids, each in its own setting.",
+    caption="Accuracy (%) of runs outside the grids, each in its own setting.",
     notes=notes,
 )

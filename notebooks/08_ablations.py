@@ -21,7 +21,7 @@
 #
 # The published settings are λ = 0.01, N = 5 and η = 1. Each section changes one of them. Every
 # table also has the row with no steps at all: a setting that scores as that row does has shown no
-# effect of sparsity. Like notebook 07, this one only reads finished runs.
+# effect of sparsity. Like notebook 07, this one declares its runs and shows those that finished.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -39,16 +39,10 @@ check_parameters()
 import pandas as pd
 
 from spdlib.grid import Grid
-from spdlib.report import save_table, use_style
-from spdlib.report.comparison import (
-    NOT_RUN,
-    comparison_notes,
-    number,
-    plot_comparison,
-    save_comparison,
-)
+from spdlib.report import load_results, plot_comparison, save_comparison, save_table, use_style
+from spdlib.report.comparison import NOT_RUN, comparison_notes, number
 from spdlib.report.names import backbone_label, dataset_label
-from spdlib.report.results import across_sparsities, load_results, setting_notes
+from spdlib.report.results import across_options, read_published, setting_notes
 
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
@@ -56,18 +50,35 @@ grid = Grid(profile, data_root, runs_dir, **overrides)
 
 def ablation(experiment, title, *notes):
     """Show an experiment's figure and return its table."""
-    results, name = load_results(grid, experiment), f"08_ablations_{experiment}"
+    results, name = load_results(grid, experiment), f"08_ablations_{experiment.name}"
     plot_comparison(grid, results, name, figures_dir, title)
     return save_comparison(grid, results, name, figures_dir, f"{title}.", digits=2, notes=notes)
 
 
 UNPUBLISHED = "The slides give no numbers for this experiment."
 
+# %% tags=["experiment"]
+from spdlib.grid import CONTROL, Block, Experiment, Method, sweep
+
+
+def everywhere(*methods):
+    """The methods on the four datasets and two backbones of the slides' ablations."""
+    return Block(["mit", "aircraft", "birds", "cars"], ["vgg16_bn", "resnet50"], methods)
+
+
+core = profile != "paper"  # `make reproduce` runs these only with TIER=all or TABLES.
+
 # %% [markdown]
 # ## Sparsity
 
+# %% tags=["experiment"]
+constants = sweep("isice", sparsity=[1.0, 0.5, 0.1, 0.01, 0.001, 0.0001, 0.00001])
+sparsity = Experiment(
+    "sparsity", everywhere("isqrt_cov", "precision", CONTROL, *constants), core=core
+)
+
 # %%
-ablation("sparsity", "The sparsity constant λ")
+ablation(sparsity, "The sparsity constant λ")
 
 # %% [markdown]
 # The slides end each row with a mean ± standard deviation. That is taken **across the seven values
@@ -75,7 +86,11 @@ ablation("sparsity", "The sparsity constant λ")
 # spread over seeds, it can't say that λ matters at all.
 
 # %%
-results = load_results(grid, "sparsity")
+results = load_results(grid, sparsity).query("head == 'isice'")
+printed = read_published("accuracy_summaries").query("table == 'sparsity'")
+printed = printed.pivot(index=["dataset", "backbone"], columns="statistic", values="value")
+printed = printed.rename(columns=lambda statistic: f"paper_{statistic.split()[0]}")
+summary = across_options(results).join(printed, on=["paper_dataset", "paper_backbone"])
 rows = [
     {
         "Dataset": dataset_label(row.dataset),
@@ -89,14 +104,14 @@ rows = [
         "paper's std across λ": number(row.paper_std, ".2f", "–"),
         "diff.": number(row.mean - row.paper_mean, "+.2f") if row.comparable else "",
     }
-    for row in across_sparsities(results).itertuples()
+    for row in summary.itertuples()
 ]
 save_table(
     pd.DataFrame(rows),
     "08_ablations_sparsity_summary",
     profile,
     figures_dir,
-    caption="iSICE's top-1 accuracy (%) after the last epoch: mean and spread across λ.",
+    caption="iSICE's top-1 accuracy (%): mean and spread across λ.",
     notes=[
         "Seeds are averaged first. A summary is given once every λ has run.",
         *[note for note in comparison_notes(results) if note.startswith(("*", "diff."))],
@@ -111,8 +126,12 @@ save_table(
 # The steps shrink linearly from η to 0. The last one therefore does nothing, and two iterations
 # give exactly what one gives.
 
+# %% tags=["experiment"]
+counts = sweep("isice", iterations=[1, 5, 10])
+iterations = Experiment("iterations", everywhere(CONTROL, *counts), core=core)
+
 # %%
-ablation("iterations", "The number of iterations", UNPUBLISHED)
+ablation(iterations, "The number of iterations", UNPUBLISHED)
 
 # %% [markdown]
 # ## Step size
@@ -120,13 +139,26 @@ ablation("iterations", "The number of iterations", UNPUBLISHED)
 # The entries of the starting matrix reach into the hundreds, while one step moves each by about
 # ηλ. Notebook 12 measures how far small and large steps move the output.
 
+# %% tags=["experiment"]
+lengths = sweep("isice", step_size=[0.1, 1.0, 5.0, 20.0, 100.0])
+step_size = Experiment("step_size", everywhere(CONTROL, *lengths), core=core)
+
 # %%
-ablation("step_size", "The step size η", UNPUBLISHED)
+ablation(step_size, "The step size η", UNPUBLISHED)
 
 # %% [markdown]
 # ## Modulators
 #
-# Two small perceptrons predict η and λ for each image, in place of the constants.
+# Two small perceptrons predict η and λ for each image, in place of the constants. They have to be
+# learnt, so all three rows take gradient steps under every profile.
+
+# %% tags=["experiment"]
+modulators = Experiment(
+    "modulators",
+    everywhere(CONTROL, "isice", Method("isice", modulate="both")),
+    settings={"fit": "gradient"},
+    core=profile == "demo",
+)
 
 # %%
-ablation("modulators", "Modulators of the step size and the sparsity", UNPUBLISHED)
+ablation(modulators, "Modulators of the step size and the sparsity", UNPUBLISHED)

@@ -49,7 +49,7 @@ from spdlib.grid import Grid
 from spdlib.report import head_colour, head_label, save_figure, save_table, use_style
 from spdlib.report.comparison import NOT_RUN
 from spdlib.report.names import backbone_label, dataset_label
-from spdlib.report.results import load_results, read_published, setting_notes
+from spdlib.report.results import load_results, method_notes, read_published, setting_notes
 
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
@@ -159,13 +159,26 @@ save_table(
 # With a frozen backbone an epoch holds nothing but the head and the classifier. The ratios are
 # then far above those of fine-tuning, where the backbone takes most of the time.
 
+# %% tags=["experiment"]
+from spdlib.grid import CONTROL, Block, Experiment, Method
+
+timed = [Method("gap", dim=256), "isqrt_cov", "precision", CONTROL, "isice"]
+timed += [Method("isice", modulate="both"), "sice"]
+cost_table = Experiment(
+    "cost",
+    Block(["imagenet100"], ["resnet50"], timed),
+    # Only the clock is read, so two epochs at the recipe's own rate will do.
+    settings={"fit": "gradient", "epochs": 2, "learning_rate": None},
+    core=profile != "paper",
+)
+
 # %%
 poster = read_published("isice_cost").set_index(["head", "modulators"]).minutes_per_epoch
-results = load_results(grid, "cost")
+results = load_results(grid, cost_table)
 rows = []
 for run in results.itertuples():
     per_epoch = per_batch = float("nan")
-    if result := run.cell.done and run.cell.result():
+    if result := run.cell.result():
         epochs = pd.DataFrame(result["history"]).train_seconds
         per_epoch = epochs[min(1, len(epochs) - 1) :].median()
         per_batch = per_epoch * result["timings"]["per_batch"] / result["timings"]["per_epoch"]
@@ -202,5 +215,6 @@ save_table(
         *setting_notes(grid, results),
         f"Runs' devices: {', '.join(sorted(devices)) or 'none'}. Runs may have shared the machine.",
         "Paper: readings of the iSICE poster's bar chart of minutes per epoch, fine-tuned.",
+        *method_notes(grid, results),
     ],
 )

@@ -53,7 +53,7 @@ from matplotlib.colors import Normalize
 
 from spdlib import load_model
 from spdlib.grid import Grid
-from spdlib.report import head_colour, head_label, literal, save_figure, use_style
+from spdlib.report import head_colour, literal, save_figure, use_style
 from spdlib.report.comparison import NOT_RUN, placeholder
 from spdlib.report.heat_maps import COLOURS, heat_map, show_heat_map, show_image
 from spdlib.report.names import backbone_label, dataset_label
@@ -64,6 +64,12 @@ if images < 1:
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
 device = "cuda" if torch.cuda.is_available() else "cpu"
+
+# %% tags=["experiment"]
+from spdlib.grid import CONTROL, Block, Experiment
+
+heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice"]
+heat_maps = Experiment("heat_maps", Block(["birds"], ["resnet50"], heads), core=profile != "paper")
 
 # %% [markdown]
 # The images are not picked for their looks: each is the first test image of its class, and the
@@ -78,6 +84,11 @@ def chosen(data):
     return [(data.root / data.test.paths[firsts[i]], int(labels[i])) for i in spaced]
 
 
+def has_model(cell):
+    """Results may have been copied from another machine without their weights."""
+    return cell.done and (cell.folder / "head.safetensors").exists()
+
+
 def draw(runs):
     """One row for each image, and one column for each of `runs`, which share data and backbone."""
     data = runs.cell.iloc[0].data
@@ -86,8 +97,8 @@ def draw(runs):
     fig, axes = plt.subplots(len(samples), len(runs) + 1, figsize=size, squeeze=False)
     axes[0, 0].set_title("Input")
     for run, column in zip(runs.itertuples(), axes.T[1:], strict=True):
-        column[0].set_title(head_label(run.head), color=head_colour(run.head))
-        if not run.cell.done:
+        column[0].set_title(run.label, color=head_colour(run.head))
+        if not has_model(run.cell):
             for ax in column:
                 ax.text(0.5, 0.5, NOT_RUN, ha="center", va="center")
                 ax.set(xticks=[], yticks=[], frame_on=False, aspect=1)
@@ -115,16 +126,16 @@ def shorten(name):
 
 
 # %%
-results = load_results(grid, "heat_maps").query("seed == 0")
+results = load_results(grid, heat_maps).query("seed == 0")
 for (dataset, backbone), runs in results.groupby(["dataset", "backbone"], sort=False):
-    fig = draw(runs) if runs.top1.notna().any() else placeholder("No run has finished.")
+    fig = draw(runs) if any(map(has_model, runs.cell)) else placeholder("No model is at hand.")
     fig.suptitle(
         literal(f"Feature occlusion: {dataset_label(dataset)}, {backbone_label(backbone)}")
     )
     key = (
         "→ names a wrong prediction. An inverse grows as variance is removed, which reads as blue."
     )
-    note = " ".join([key, *setting_notes(grid, runs)])
+    note = " ".join([key, *setting_notes(grid, runs, name_classes=False)])
     name = f"10_feature_maps_{dataset}_{backbone}"
     save_figure(fig, name, profile, figures_dir, note=note)
     plt.close(fig)
@@ -143,4 +154,4 @@ if results.empty:
 # then turns blue. iSICE's output doesn't depend on the features' scale.
 #
 # Outside the demo these figures contain the datasets' photographs, which may not be
-# redistributed. Git ignores them.
+# redistributed. `make gallery` leaves them out.

@@ -19,18 +19,18 @@
 # about an outcome is written by the code from the numbers above it, so it changes with the profile
 # and with the runs that have finished.
 #
-# **What `demo` and `quick` can and can't show.** They train a narrow head for a few epochs on a
-# frozen backbone and a few hundred images. That can show what a head computes, whether two heads
-# compute nearly the same thing, and whether a difference is large enough to see at that size. It
-# can't confirm or refute a published ranking: in the papers the backbone adapts to the head for
-# 100 epochs, and a head whose output is badly scaled for a short schedule may catch up in a long
-# one. Only the `paper` profile tests those rankings.
+# **What `demo` and `quick` can and can't show.** They fit a head and a classifier on a frozen
+# backbone, in closed form wherever nothing has to be learnt. That shows what a head computes,
+# whether two heads compute nearly the same thing, and how they rank on fixed features. It can't
+# confirm or refute a published ranking, because in the papers the backbone adapts to the head for
+# 100 epochs. Only the `paper` profile tests those rankings.
 #
-# **Intervals.** Runs with the same seed see the same batches and, the modulators' aside, start from
-# the same reduction layer. So we take differences seed by seed and give Student's 95% interval for
-# their mean. It covers the chance of training, not the choice of test images, and isn't widened for
-# the number of comparisons: about one in twenty will exclude zero by luck. "Within the noise"
-# doesn't mean equal.
+# **Intervals.** Two heads answer on the same test images, so we take their difference image by
+# image and give a 95% interval for its mean. It covers the choice of test images, and with one seed
+# it leaves out the chance of training by gradient steps. It isn't widened for the number of
+# comparisons: about one in twenty will exclude zero by luck. "Within the noise" doesn't mean equal.
+#
+# The runs below are this notebook's own. It also reads the experiments of notebooks 07 and 08.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -44,24 +44,37 @@ from spdlib.notebook import check_parameters
 
 check_parameters()
 
+# %% tags=["experiment"]
+from spdlib.grid import CONTROL, Block, Experiment, Method
+
+# These steps move the output by over 10%; the step size alone would move it by 2%.
+LARGE_STEPS = {"step_size": 20.0, "sparsity": 0.1}
+heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice", Method("isice", **LARGE_STEPS), "sice"]
+compared = Experiment(
+    "findings",
+    Block(["mit", "birds", "dtd"], ["resnet50"], heads),
+    seeds=5 if profile == "paper" else 1,  # A probe of these heads has nothing random in it.
+    core=profile != "paper",
+)
+
 # %% jupyter={"source_hidden": true}
 # Set-up, and the functions that pair runs and put their differences in words
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import torch
 from IPython.display import Markdown, display
-from safetensors.torch import load_file
 
 from spdlib import create_head, load_model, reference
-from spdlib.backbone import create_backbone
+from spdlib.backbone import by_source, create_backbone
 from spdlib.benchmark.clock import race
 from spdlib.datasets import load_dataset
-from spdlib.datasets.images import LabelledImages
-from spdlib.datasets.transforms import make_transform
+from spdlib.datasets.images import open_image
+from spdlib.datasets.transforms import make_view
 from spdlib.grid import Grid
-from spdlib.grid.experiments import LARGE_STEPS
+from spdlib.joined import JoinedHead
+from spdlib.notebook.teaching import as_batch
 from spdlib.report import (
-    CONTROL,
     head_colour,
     head_label,
     literal,
@@ -72,12 +85,19 @@ from spdlib.report import (
 from spdlib.report.comparison import number, placeholder, save_comparison
 from spdlib.report.intervals import paired_difference
 from spdlib.report.names import backbone_label, dataset_label, options_label
-from spdlib.report.results import across_sparsities, load_results, read_published, setting_notes
+from spdlib.report.results import (
+    across_options,
+    load_results,
+    method_notes,
+    read_published,
+    setting_notes,
+)
 from spdlib.report.tables import markdown_text
+from spdlib.store import read_hits, read_predictions
 
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
-findings = load_results(grid, "findings")
+findings = load_results(grid, compared)
 published = read_published("accuracy")
 outcomes = []
 
@@ -88,16 +108,35 @@ def say(claim, sentence):
     display(Markdown(f"> {markdown_text(sentence)}"))
 
 
+def pairs_of(results, method, baseline):
+    """The finished runs of two queries, side by side where dataset, backbone and seed agree."""
+    finished = results.dropna(subset="top1")
+    keys = ["dataset", "backbone", "seed"]
+    return finished.query(method).merge(finished.query(baseline), on=keys, suffixes=("", "_base"))
+
+
+def hits(cells):
+    """Whether each run was right on each test image: (seeds, images)."""
+    return np.stack([read_hits(cell.folder) for cell in cells])
+
+
 def contrast(results, label, method, baseline):
     """`method` − `baseline`, both queries, on each dataset and backbone where both have run."""
     rows = []
-    for (dataset, backbone), runs in results.groupby(["dataset", "backbone"], sort=False):
-        scores, base = (runs.query(query).set_index("seed") for query in (method, baseline))
-        difference = paired_difference(scores.top1, base.top1)
-        if difference.seeds:
-            setting = f"{dataset_label(dataset)}, {backbone_label(backbone)}"
-            about = {"label": label, "setting": setting, "head": scores["head"].iloc[0]}
-            rows.append(about | vars(difference) | {"verdict": difference.verdict})
+    pairs = pairs_of(results, method, baseline)
+    for (dataset, backbone), runs in pairs.groupby(["dataset", "backbone"], sort=False):
+        difference = paired_difference(hits(runs.cell), hits(runs.cell_base))
+        widths = dict.fromkeys(dim for dim in (runs.dim.iloc[0], runs.dim_base.iloc[0]) if dim)
+        rows.append(
+            {
+                "label": label,
+                "setting": f"{dataset_label(dataset)}, {backbone_label(backbone)}",
+                "d": " against ".join(map(str, widths)),
+                "head": runs["head"].iloc[0],
+                "seeds": len(runs),
+                **{key: getattr(difference, key) for key in ("mean", "low", "high", "verdict")},
+            }
+        )
     return rows
 
 
@@ -108,6 +147,7 @@ def in_words(label, rows):
     table = pd.DataFrame(rows)
     verdicts = "; ".join(f"{word} in {n}" for word, n in table.verdict.value_counts().items())
     mean = f"{table['mean'].mean():+z.1f} points"
+    label += f" at d = {' or '.join(table.d.unique())}"
     if len(rows) == 1:
         return f"{label}: {mean} on {rows[0]['setting']} ({rows[0]['verdict']})."
     return f"{label}: {mean} on average over {len(rows)} settings ({verdicts})."
@@ -116,24 +156,23 @@ def in_words(label, rows):
 def compare(claim, name, results, contrasts):
     """Tabulate `contrasts` (label -> method, baseline), say what they show, and return them."""
     found = {label: contrast(results, label, *queries) for label, queries in contrasts.items()}
-    columns = ["Difference", "Setting", "Seeds", "Points", "95% from", "to", "Verdict"]
+    columns = ["Difference", "Setting", "d", "Seeds", "Points", "95% from", "to", "Verdict"]
     cells = [
-        [label, row["setting"], row["seeds"]]
+        [label, row["setting"], row["d"], row["seeds"]]
         + [number(row[key], "+.2f") for key in ("mean", "low", "high")]
         + [row["verdict"]]
         for label, rows in found.items()
         for row in rows
     ]
-    cells += [[label, "", 0, "", "", "", "not run"] for label, rows in found.items() if not rows]
-    shown = [head for query in sum(contrasts.values(), ()) for head in results.query(query)["head"]]
+    cells += [[label, *[""] * 6, "not run"] for label, rows in found.items() if not rows]
+    shown = pd.concat([results.query(query) for query in sum(contrasts.values(), ())])
     table = save_table(
         pd.DataFrame(cells, columns=columns),
         f"12_findings_{name}",
         profile,
         figures_dir,
-        caption=f"Claim: {claim}. Differences in last-epoch top-1 accuracy, paired by seed.",
-        notes=setting_notes(grid, results),
-        heads=shown,
+        caption=f"Claim: {claim}. Differences in top-1 accuracy, paired by test image.",
+        notes=setting_notes(grid, shown) + method_notes(grid, shown),
     )
     display(table)
     for label, rows in found.items():
@@ -165,6 +204,10 @@ def slides_say(claim, head, baseline):
 # things: it takes steps towards a sparse matrix, and it rescales each image's matrix to
 # $S/\sqrt{\operatorname{tr} S}$. With zero iterations it only rescales, so that run splits the
 # gain in two. If sparsity helps, then more of it should show too: larger steps, or converged SICE.
+#
+# The probe scales every image's vector to unit length. That makes the precision matrix and iSICE
+# with zero iterations the same vector, so under the probe normalising can't show an effect. Only
+# gradient steps can tell those two apart.
 
 # %%
 save_comparison(grid, findings, "12_findings_accuracy", figures_dir, "The heads compared here.")
@@ -173,7 +216,7 @@ save_comparison(grid, findings, "12_findings_accuracy", figures_dir, "The heads 
 claim = "Sparsity improves on the precision matrix"
 slides_say(claim, "isice", "precision")
 NORMALISING, STEPS = "Normalising (0 iterations − Precision)", "The steps (iSICE − 0 iterations)"
-large = options_label(LARGE_STEPS.options)
+large = options_label(LARGE_STEPS)
 effects = compare(
     claim,
     "sparsity",
@@ -183,7 +226,7 @@ effects = compare(
         NORMALISING: (method(CONTROL), method("precision")),
         STEPS: (method("isice"), method(CONTROL)),
         f"Large steps (iSICE at [{large}] − 0 iterations)": (
-            method("isice", **LARGE_STEPS.options),
+            method("isice", **LARGE_STEPS),
             method(CONTROL),
         ),
         "Convergence (SICE − 0 iterations)": (method("sice"), method(CONTROL)),
@@ -206,7 +249,7 @@ else:
     axes[0].set_yticks(range(len(labels)), labels)
     axes[0].set_ylim(len(labels) - 0.5, -0.5)
 fig.suptitle("From the precision matrix to iSICE: paired differences, with 95% intervals")
-note = " ".join(setting_notes(grid, findings))
+note = " ".join(setting_notes(grid, findings, name_classes=False))
 save_figure(fig, "12_findings_sparsity", profile, figures_dir, note=note)
 
 # %% [markdown]
@@ -214,20 +257,16 @@ save_figure(fig, "12_findings_sparsity", profile, figures_dir, note=note)
 # which iSICE and its starting point disagree.
 
 # %%
-finished = findings.dropna(subset="top1")
-pairs = finished.query(method("isice")).merge(
-    finished.query(method(CONTROL)), on=["dataset", "backbone", "seed"]
-)
+pairs = pairs_of(findings, method("isice"), method(CONTROL))
 if len(pairs):
-    answers, controls = (
-        torch.cat(
-            [load_file(c.folder / "predictions.safetensors")["top_classes"][:, 0] for c in cs]
-        )
-        for cs in (pairs.cell_x, pairs.cell_y)
+    ours, controls = (
+        np.concatenate([read_predictions(cell.folder)["top_classes"][:, 0] for cell in cells])
+        for cells in (pairs.cell, pairs.cell_base)
     )
-    changed = int((answers != controls).sum())
-    say(claim, f"The steps change {changed:,} of {len(answers):,} predictions, over all seeds.")
-if len(effects) and {NORMALISING, STEPS} <= set(effects.label):
+    say(claim, f"The steps change {(ours != controls).sum():,} of {len(ours):,} predictions.")
+if any(cell.config.fit == "probe" for cell in pairs.cell):
+    say(claim, "The probe normalises every head's output, so it can't test that part of iSICE.")
+elif len(effects) and {NORMALISING, STEPS} <= set(effects.label):
     moves = effects.pivot(index="setting", columns="label", values="mean")[[NORMALISING, STEPS]]
     moves = moves.dropna().abs()
     say(
@@ -240,35 +279,44 @@ if len(effects) and {NORMALISING, STEPS} <= set(effects.label):
 # %% [markdown]
 # ## 2. Does iSICE solve the SICE problem?
 #
-# This needs no training. We pass four test images through the pretrained backbone at the papers'
+# This needs no training. We pass four test images through the runs' backbone at the papers'
 # 448 pixels, reduce them to the papers' 256 channels with a newly initialised layer, and apply the
-# literal formulas in float64. If an iSICE run has finished, its trained features are measured too.
+# literal formulas in float64. If an iSICE model is at hand, its fitted features are measured too.
 
 # %%
 found = [cell for cell in findings.query(method("isice")).cell if cell.data is not None]
-trained = next((cell for cell in found if cell.done), None)
+trained = next((cell for cell in found if cell.done and any(cell.folder.glob("head.*"))), None)
 example = trained or next(iter(found), None)
 data = example.data if example else load_dataset("demo")
 backbone_name = example.backbone if example else "resnet18"
+pretrained = grid.profile.settings.get("pretrained", True)
 
 
 @torch.no_grad()
 def features_of(backbone, reduction, size):
     """(4, d, h, w), of evenly spaced test images."""
-    transform = make_transform(data.name, size, backbone.mean, backbone.std, train=False)
-    test = LabelledImages(data.root, data.test, transform)
-    images = torch.stack([test[i * len(test) // 4][0] for i in range(4)])
-    return reduction(backbone(images)).double()
+    paths = [data.root / data.test.paths[i * len(data.test) // 4] for i in range(4)]
+    view = make_view(data.name, size)
+    images = torch.cat([as_batch(view(open_image(path)), backbone) for path in paths])
+    return reduction(by_source(backbone(images))["last"]).double()
+
+
+def reduction_of(head):
+    """The layers before the pooling. A probe has a projection where others have a learnt layer."""
+    if not isinstance(head, JoinedHead):
+        return head.reduction
+    last = head.branches["last"]
+    return torch.nn.Sequential(last.projection, last.head.reduction)
 
 
 torch.manual_seed(0)
-backbone = create_backbone(backbone_name, image_size=448).eval()
+backbone = create_backbone(backbone_name, pretrained, image_size=448).eval()
 untrained = features_of(backbone, create_head("isice", backbone.out_channels).reduction, 448)
 features = {"untrained": untrained}
 if trained:
     model = load_model(trained.folder)
     size = trained.config.recipe.image_size
-    features["trained"] = features_of(model.backbone, model.head.reduction, size)
+    features["fitted"] = features_of(model.backbone, reduction_of(model.head), size)
 
 # %% [markdown]
 # For each output we measure its distance from iSICE's starting point, its share of exact zeros, and
@@ -287,7 +335,7 @@ SETTINGS = {
     "published": {},
     "λ = 0.00001": {"sparsity": 1e-5},
     "λ = 1": {"sparsity": 1.0},
-    large: LARGE_STEPS.options,
+    large: LARGE_STEPS,
 }
 
 
@@ -332,7 +380,8 @@ for kind, maps in features.items():
         + (f", and iSICE ends {remaining:.0f}% away from it." if is_diagonal.any() else ".")
     )
 
-source = f"four test images of {dataset_label(data.name)} through {backbone_label(backbone_name)}"
+source = f"four test images of {dataset_label(example.dataset if example else data.name)} through "
+source += backbone_label(backbone_name.partition(".")[0]) + ("" if pretrained else ", untrained")
 display(
     save_table(
         pd.DataFrame(rows).round(2),
@@ -394,7 +443,9 @@ _ = compare(claim, "correlation", both, against_covariance | against_average)
 claim = "iSICE is robust to its sparsity constant"
 printed = read_published("accuracy_summaries").query("statistic == 'std over sparsities'").value
 say(claim, f"Published: the std across λ is {printed.min():.2f} to {printed.max():.2f} points.")
-spreads = across_sparsities(load_results(grid, "sparsity")).dropna(subset="std")
+spreads = across_options(load_results(grid, "sparsity").query("head == 'isice'")).dropna(
+    subset="std"
+)
 for row in spreads.itertuples():
     seeds = "" if pd.isna(row.seed_std) else f", and {row.seed_std:.2f} over seeds"
     setting = f"{dataset_label(row.dataset)}, {backbone_label(row.backbone)}"
@@ -423,8 +474,8 @@ _ = compare("Modulators improve iSICE", "modulators", load_results(grid, "modula
 # %% [markdown]
 # ## 6. Does ReDro keep the accuracy?
 #
-# ReDro is meant for large matrices, so we take the largest width, the papers' 1024. Notebook 07 has
-# the others, and notebook 03 checks the supplement's gradients against autograd.
+# ReDro is meant for large matrices, so we take the largest width that the profile has. Notebook 07
+# has the others, and notebook 03 checks the supplement's gradients against autograd.
 
 # %%
 dropped = {
@@ -432,7 +483,7 @@ dropped = {
     for head in ("deepcov", "mpn_cov")
     for k in (4, 8)
 }
-widest = load_results(grid, "redro").query("paper_dim == 1024")
+widest = load_results(grid, "redro").query("dim == dim.max()")
 _ = compare("ReDro keeps the accuracy", "redro", widest, dropped)
 
 # %% [markdown]

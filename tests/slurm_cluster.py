@@ -43,6 +43,7 @@ PartitionName=grid Nodes=ALL PriorityTier=1 Default=YES GraceTime=5
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 EPOCHS = 60
+SMALL = "pretrained=false image_size=64 batch_size=8"
 
 
 def output(*command):
@@ -100,8 +101,15 @@ def workbook(tmp_path, monkeypatch):
 
 
 def submit(cluster, *variables, epochs):
-    command = ["make", f"PYTHON={sys.executable}", "demo", "TABLES=main", *variables]
-    command += [f"SET=pretrained=false image_size=64 batch_size=8 epochs={epochs}"]
+    command = [
+        "make",
+        f"PYTHON={sys.executable}",
+        "runs",
+        "PROFILE=demo",
+        "TABLES=main",
+        *variables,
+    ]
+    command += [f"SET=fit=gradient learning_rate=0.01 epochs={epochs} {SMALL}"]
     command += ["SLURM=partition=grid gpus_per_node=null cpus_per_task=1 mem=3G time=30"]
     return start(cluster, *command)
 

@@ -1,6 +1,8 @@
 """The grid covers the papers, narrows as asked, and estimates what it will take."""
 
 import json
+import shutil
+from contextlib import chdir
 from itertools import groupby
 from pathlib import Path
 
@@ -11,13 +13,16 @@ import torch
 from PIL import Image
 
 from spdlib.backbone import create_backbone
-from spdlib.grid import EXPERIMENTS, Grid, command
+from spdlib.grid import BestOf, Block, Experiment, Grid, Method, command, sweep
 from spdlib.grid.estimate import estimate
+from spdlib.grid.notebooks import find_notebooks
 from spdlib.grid.plan import cheapest_first, distinct, plan_table
+from spdlib.grid.variables import Variables
 from spdlib.heads import create_head, head_class, list_heads
 from spdlib.model import Model
 
-PUBLISHED = Path(__file__).resolve().parents[1] / "data" / "published"
+ROOT = Path(__file__).resolve().parents[1]
+PUBLISHED = ROOT / "data" / "published"
 OWN_HEAD = """
 from torch import nn
 
@@ -33,7 +38,10 @@ class Max(nn.Module):
 
 @pytest.fixture(scope="module")
 def paper(tmp_path_factory):
-    return Grid("paper", tmp_path_factory.mktemp("no_data"))
+    grid = Grid("paper", tmp_path_factory.mktemp("no_data"))
+    with chdir(ROOT):
+        assert grid.experiments
+    return grid
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +49,9 @@ def everything(paper):
     return paper.select("all")
 
 
-def write_photos(folder):
+def write_photos(folder, count=2):
     random = np.random.default_rng(0)
-    for split, label, number in np.ndindex(2, 3, 2):
+    for split, label, number in np.ndindex(2, 3, count):
         file = Path(folder, ("train", "val")[split], "abc"[label], f"{number}.png")
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(file)
@@ -51,10 +59,24 @@ def write_photos(folder):
 
 @pytest.fixture
 def photos(tmp_path, monkeypatch):
-    """A user's folder, in an otherwise empty working directory."""
+    """A user's folder, in a workbook with the notebooks and no data."""
     monkeypatch.chdir(tmp_path)
-    write_photos("my photos")
+    shutil.copytree(ROOT / "notebooks", "notebooks")
+    write_photos("my photos", 4)
     return "my photos"
+
+
+def select(profile, overrides=None, **only):
+    return Grid(profile, only=only, **overrides or {}).select()
+
+
+def finish(cell, **result):
+    cell.folder.mkdir(parents=True, exist_ok=True)
+    (cell.folder / "result.json").write_text(json.dumps({"format_version": 1, **result}))
+
+
+def experiment(*methods, **options):
+    return Experiment("mine", Block(["birds"], ["resnet50"], methods), **options)
 
 
 def test_every_published_accuracy_has_a_run(everything):
@@ -121,12 +143,12 @@ def test_the_core_is_four_datasets_on_two_backbones(paper):
     assert {"redro": 8} in [cell.options for cell in core]
 
 
-def test_narrowing_replaces_the_core_axis_by_axis(paper):
-    cells = paper.select(datasets=["dtd"], heads=["bcnn"])
+def test_narrowing_replaces_the_core_axis_by_axis(photos):
+    cells = select("paper", datasets=["dtd"], heads=["bcnn"])
     assert [(c.experiment, c.backbone, c.config.protocol) for c in cells] == [
         ("main", "vgg16_bn", "paper")
     ]
-    assert len(paper.select(tables=["imagenet100"])) == 2 * 5
+    assert len(select("paper", tables=["imagenet100"])) == 2 * 5
 
 
 def test_tables_share_runs(photos):
@@ -138,14 +160,13 @@ def test_tables_share_runs(photos):
     isice = run("main", ("isice", {}))
     assert isice == run("sparsity", ("isice", {"sparsity": 0.01})) == run("findings", ("isice", {}))
     assert isice != run("main", ("isice", {"iterations": 0}))
-    assert run("main", ("mpn_cov", {})) == run("redro", ("mpn_cov", {"redro": 1}))
 
 
 def test_the_demo_has_every_head_and_every_cell_can_be_built(photos):
     cells = Grid("demo", datasets=["mit"], folders=[photos]).select()
     built_in = [name for name in list_heads() if head_class(name).__module__.startswith("spdlib")]
     assert sorted({cell.head for cell in cells}) == built_in
-    assert {cell.experiment for cell in cells} == set(EXPERIMENTS)
+    assert {cell.experiment for cell in cells} == set(Grid("demo").experiments)
     for cell in distinct(cells):
         create_head(cell.head, 512, cell.dim, **cell.options)
 
@@ -160,10 +181,10 @@ def test_variables_widen_the_grid(photos):
         "BACKBONES": "vgg16",
         "SEEDS": "2",
         "DIM": "64",
-        "SET": "epochs=3 amp=false learning_rate=1e-4",
+        "SET": "fit=gradient epochs=3 amp=false learning_rate=1e-4",
     }
-    grid = Grid("quick", **command.overrides_of("quick", command.Variables(variables)))
-    own = grid.select(heads=["mine.py:Max"])
+    grid = Grid.of(command.parameters_of("quick", Variables(variables), find_notebooks()))
+    own = [cell for cell in grid.select() if cell.head == "mine.py:Max"]
     assert [(c.dataset, c.backbone, c.dim, c.paper_dim, c.seed) for c in own] == [
         (photos, "vgg16_bn", 64, 256, seed) for seed in (0, 1)
     ]
@@ -185,6 +206,7 @@ def test_a_folder_is_never_taken_for_one_of_the_papers_datasets(photos):
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
+        ({"NOTEBOOKS": "mine.py"}, "there is no notebook mine.py"),
         ({"TABLES": "mian"}, "unknown table 'mian'; choose from main"),
         ({"TIER": "most"}, "choose core or all"),
         ({"HEADS": "isice,ice"}, "(?s)left for ice.*heads: bcnn"),
@@ -193,7 +215,7 @@ def test_a_folder_is_never_taken_for_one_of_the_papers_datasets(photos):
         ({"SEEDS": "0"}, "SEEDS must be an integer >= 1"),
         ({"DIM": "50"}, "multiple of 32"),
         ({"CLASSES": "a,b"}, "DATASETS=birds"),
-        ({"SET": "epoch=3"}, "epoch"),
+        ({"SET": "epoch=3"}, "06_train has no parameter 'epoch'"),
         ({"SET": "seed=3"}, "the grid sets seed itself"),
         ({"SET": "amp"}, "key=value"),
         ({"FOLDERS": "a/x,b/x"}, "same name"),
@@ -208,29 +230,34 @@ def test_a_wrong_variable_is_named(variables, words, photos):
 
 def test_without_a_gpu_or_data_nothing_starts(photos, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "make quick" in command.main("run", "paper", {})
-    assert "No dataset was found" in command.main("run", "quick", {})
-    assert "mit (" in command.main("run", "paper", {"SLURM": "time=5"})
+    for profile, variables, words in [
+        ("paper", {}, "make quick"),
+        ("quick", {}, "no dataset was found"),
+        ("paper", {"SLURM": "time=5"}, r"mit \("),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            command.main("run", profile, variables)
     assert not Path("build").exists()
 
 
-def test_the_estimate_counts_the_classifier_and_the_images(paper):
+def test_the_estimate_counts_the_classifier_and_the_images(photos):
     def isice(dataset):
-        return paper.select(datasets=[dataset], backbones=["resnet50"], heads=["isice"])[0]
+        return select("paper", datasets=[dataset], backbones=["resnet50"], heads=["isice"])[0]
 
     large, small = isice("inaturalist"), isice("birds")
-    assert estimate(large).bytes - estimate(small).bytes == 16 * (32_896 + 1) * (5_089 - 200)
+    extra = estimate(large.config, None).bytes - estimate(small.config, None).bytes
+    assert extra == 16 * (32_896 + 1) * (5_089 - 200)
     # ResNet-50 is known to take 4.1 billion multiply-adds at 224 pixels.
     backbone = 100 * (3 * 5_994 + 5_794) * 4 * 2 * 4.1e9
-    assert estimate(small).flops == pytest.approx(backbone, rel=0.05)
+    assert estimate(small.config, None).flops == pytest.approx(backbone, rel=0.05)
     assert cheapest_first([large, small])[0] is small
 
 
 def test_finished_runs_calibrate_the_plan(photos, capsys):
-    first, second = Grid("quick", folders=[photos], seeds=2).select(tables=["main"], heads=["gap"])
-    first.folder.mkdir(parents=True)
-    result = {"format_version": 1, "timings": {"train": 7000, "test": 200}}
-    (first.folder / "result.json").write_text(json.dumps(result))
+    first, second = select(
+        "quick", {"folders": [photos], "seeds": 2}, tables=["cost"], heads=["gap"]
+    )
+    finish(first, timings={"train": 7000, "test": 200})
     table = plan_table([first, second], "CPU")
     assert list(table["state"]) == ["done", "to do"]
     assert list(table["hours"]) == pytest.approx([2, 2])
@@ -240,6 +267,67 @@ def test_finished_runs_calibrate_the_plan(photos, capsys):
     assert "cars (1 runs)" in printed and "assumed" in printed
 
 
-def test_a_users_setting_replaces_the_profiles_setting_for_a_dataset(tmp_path):
-    grid = Grid("paper", tmp_path, settings={"protocol": "official"})
-    assert grid.source("dtd").parameters["protocol"] == "official"
+def test_a_users_setting_replaces_the_profiles_setting_for_a_dataset(photos):
+    (cell,) = select(
+        "paper", {"settings": {"protocol": "official"}}, datasets=["dtd"], heads=["bcnn"]
+    )
+    assert cell.config.protocol == "official"
+
+
+def test_a_sweep_takes_options_and_parameters_and_outranks_set(photos):
+    grid = Grid("quick", folders=[photos], settings={"image_size": 96})
+    cells = grid.cells(experiment(*sweep("isice", sparsity=[0.1, 1.0], image_size=[32, 64])))
+    assert [(c.options["sparsity"], c.config.image_size) for c in cells] == [
+        (sparsity, size) for sparsity in (0.1, 1.0) for size in (32, 64)
+    ]
+    assert len({cell.run_id for cell in cells}) == 4
+
+
+def test_a_setting_that_a_probe_ignores_makes_the_whole_table_take_gradient_steps(photos):
+    grid = Grid("quick", folders=[photos])
+    cells = grid.cells(experiment("gap", *sweep("isice", learning_rate=[0.1, 0.01])))
+    assert [cell.config.fit for cell in cells] == ["gradient"] * 3
+    assert [len(cell.trials) for cell in cells] == [len(grid.profile.learning_rates), 0, 0]
+
+
+def test_a_setting_is_chosen_for_each_head_on_training_images_alone(photos):
+    grid = Grid("quick", folders=[photos], seeds=2)
+    settings = {"learning_rate": BestOf(0.1, 0.2, 0.3)}
+    mine = experiment("gap", "isice", settings=settings)
+    cells = grid.cells(mine)
+    assert [cell.run_id for cell in cells] == [None] * 4
+    assert len(distinct(cells)) == 2 * 3 + 4
+    for cell, scores in zip(cells[::2], [(50, 70, 70), (50, 60, 70)], strict=True):
+        for trial, score in zip(cell.trials, scores, strict=True):
+            assert set(trial.data.test.paths) < set(cell.data.train.paths)
+            finish(trial, top1=score)
+    cells = grid.cells(mine)
+    assert [cell.config.learning_rate for cell in cells] == [0.2, 0.2, 0.3, 0.3]
+    assert len({cell.run_id for cell in cells}) == 4
+    assert not any(cell.config.val_fraction for cell in cells)
+    with pytest.raises(ValueError, match="would also score it"):
+        Grid("quick", folders=[photos], settings={"val_fraction": 0.25}).cells(mine)
+
+
+def test_quick_states_the_widths_that_run_and_repeats_no_row(photos):
+    grid = Grid("quick", folders=[photos], seeds=3)
+    assert {cell.dim for cell in grid.cells("redro")} == {256, 512}
+    rows = [(c.head, c.dim) for c in grid.cells(experiment("isice", Method("isice"), "sice"))]
+    assert rows == [("isice", 256), ("sice", 128)]
+
+
+def test_a_new_notebook_joins_the_grid_and_its_mistakes_name_it(photos):
+    example = (ROOT / "examples/my_experiment.py").read_text()
+    shutil.copytree(ROOT / "examples", "examples")
+    Path("notebooks/mine.py").write_text(example)
+    assert "my_head" in {cell.experiment for cell in select("quick", {"folders": [photos]})}
+    for old, new, words in [('"my_head", B', '"main", B', "two exp"), ("Best", "Worst", "Import")]:
+        Path("notebooks/mine.py").write_text(example.replace(old, new))
+        with pytest.raises(ValueError, match=f"{words}.*mine.py|mine.py.*{words}"):
+            Grid("paper").select()
+
+
+def test_set_reads_json_python_constants_and_text():
+    text = """a=1e-3 b=false c=True d=None e=x,y f='{"g": [1]}' 'h=two words'"""
+    expected = {"a": 0.001, "b": False, "c": True, "d": None, "e": "x,y", "f": {"g": [1]}}
+    assert Variables({"SET": text}).pairs("SET") == expected | {"h": "two words"}

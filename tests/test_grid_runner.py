@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import jupytext
@@ -39,40 +40,46 @@ def workbook(tmp_path, monkeypatch):
     NOTEBOOK.write_text(STAND_IN)
 
 
+@pytest.fixture
+def worker():
+    with ExitStack() as stack:
+        yield lambda **variables: stack.enter_context(closing(Worker(variables)))
+
+
 def make_run(name, fault=None, frozen=True):
-    return Run(Path("runs", name), {"name": name, "fault": fault, "freeze_backbone": frozen})
+    return Run(Path("runs", name), {"name": name, "fault": fault, "freeze_backbone": frozen}, name)
 
 
 def result(run):
     return json.loads((run.folder / "result.json").read_text())
 
 
-def test_failures_are_listed_and_stop_nothing():
+def test_failures_are_listed_and_stop_nothing(worker):
     runs = [make_run(f"r{i}", f) for i, f in enumerate(["raises", "dies", "writes nothing", None])]
-    failures = run_locally(runs, [Worker({})])
+    failures = run_locally(runs, [worker()])
     assert [run for run, _ in failures] == runs[:3]
     for (_, reason), words in zip(
-        failures, ["not finite", "Kernel died", "without a result"], strict=True
+        failures, ["not finite", "kernel died", "without a result"], strict=True
     ):
         assert words in reason
     assert "not finite" in jupytext.read(runs[0].notebook).cells[-1].outputs[0].evalue
     assert [run.done for run in runs] == [False, False, False, True]
 
 
-def test_only_frozen_runs_pass_their_kernel_on():
+def test_only_frozen_runs_pass_their_kernel_on(worker):
     runs = [make_run("a"), make_run("b", frozen=False), make_run("c")]
-    assert run_locally(runs, [Worker({"MARK": "mine"})]) == []
+    assert run_locally(runs, [worker(MARK="mine")]) == []
     (a, mark), (b, _), (c, _) = map(result, runs)
     assert a == b != c
     assert mark == "mine"
 
 
-def test_two_commands_never_execute_the_same_run():
+def test_two_commands_never_execute_the_same_run(worker):
     runs = [make_run(name) for name in "abcdef"]
     others = []
-    other = threading.Thread(target=lambda: others.append(run_locally(runs, [Worker({})])))
+    other = threading.Thread(target=lambda: others.append(run_locally(runs, [worker()])))
     other.start()
-    assert run_locally(runs, [Worker({})]) == []
+    assert run_locally(runs, [worker()]) == []
     assert all(run.done for run in runs)
     other.join()
     assert others == [[]]

@@ -1,16 +1,17 @@
 """The Makefile in a workbook of its own, as `spdlib init` leaves it."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import jupytext
 import pytest
 from test_grid import write_photos
 
-from spdlib.grid import Grid, command
+from spdlib.grid import command
+from spdlib.grid.kernel import NotebookError
 
 ROOT = Path(__file__).resolve().parents[1]
 AWKWARD = """-a b 'é' "c" $HOME $(shell echo x) `d` 100% <e> #f"""
@@ -20,13 +21,30 @@ ECHO = """# ---
 # ---
 
 # %% tags=["parameters"]
-data_root = runs_dir = None
+data_root = runs_dir = heads = size = None
 
 # %%
 import json, sys
+from spdlib.notebook import check_parameters
+
+check_parameters()
+with open("calls", "a") as calls:
+    print(json.dumps([data_root, runs_dir, heads, size, sys.prefix]), file=calls)
+print("the verdict")
+"""
+TABLE = """# %% tags=["parameters"]
+profile = data_root = runs_dir = overrides = None
+
+# %% tags=["experiment"]
+from spdlib.grid import Block, Experiment
+
+table = Experiment("NAME", Block(["birds"], ["resnet50"], ["gap"]))
+
+# %%
+import json
 
 with open("calls", "a") as calls:
-    print(json.dumps([data_root, runs_dir, sys.prefix]), file=calls)
+    print(json.dumps(["NAME", runs_dir, overrides]), file=calls)
 """
 
 
@@ -56,56 +74,95 @@ def test_a_path_stays_text_and_the_kernel_is_the_projects(tmp_path, monkeypatch)
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     Path("notebooks/11_your_images.py").write_text(ECHO)
     assert "DATA=folder" in make("compare").stderr
-    assert make("compare", f"DATA={AWKWARD}", "RUNS=2024", "HEADS=a b.py:C,gap").returncode == 0
-    assert calls() == [[AWKWARD, "2024", sys.prefix]]
-    assert "a b.py:C,gap" in Path("build/11_your_images.ipynb").read_text()
+    variables = [f"DATA={AWKWARD}", "RUNS=2024", "HEADS=a b.py:C,gap"]
+    done = make("compare", *variables, "SET=size=1e-3")
+    assert done.stdout.startswith("the verdict") and done.stderr == ""
+    assert calls() == [[AWKWARD, "2024", "a b.py:C,gap", 0.001, sys.prefix]]
+
+    *told, from_make = make("compare", *variables, "SET=sise=1").stderr.splitlines()
+    assert len(told) == 2 and "unknown parameter 'sise'" in told[-1] and "Error" in from_make
 
 
-def test_a_notebook_is_rebuilt_only_for_a_reason_and_a_failed_one_is_never_done():
-    source, target = Path("notebooks/07_tables.py"), "build/quick/07_tables.ipynb"
-    source.write_text(ECHO)
-    Path("figures/quick").mkdir(parents=True)
-
-    def step(*arguments):
-        """The grid's step runs in this process, which saves importing torch each time."""
-        assert command.main("parameters", "quick", {"RUNS": "2024", "FOLDERS": AWKWARD}) is None
-        return make("--assume-old=grid-quick", target, *arguments)
-
-    def up_to_date():
-        return step("--dry-run").stdout.count("papermill") == 0
-
-    assert step().returncode == 0
-    assert calls() == [[None, "2024", sys.prefix]]
-    assert up_to_date()
-    Path("figures/quick").rmdir()
-    assert not up_to_date()
-    Path("figures/quick").mkdir()
-
-    run = Grid("quick", runs_dir="2024", folders=[AWKWARD]).cells("main")[0].folder
-    run.mkdir(parents=True)
-    (run / "result.json").write_text('{"format_version": 1}')
-    assert not up_to_date()
-
-    os.utime(target)
-    assert up_to_date()
-    source.write_text(ECHO + "1 / 0\n")
-    assert step().returncode != 0
-    assert not up_to_date()
+def test_the_comparisons_launcher_and_the_report_import_nothing_heavy():
+    code = "import sys, spdlib.grid.compare, spdlib.report; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "pandas", "seaborn", "matplotlib"} & set(loaded)
 
 
-def test_a_cell_trains_through_make_and_the_grid_finds_its_result():
-    shutil.copy(ROOT / "notebooks" / "06_train.py", "notebooks")
-    settings = {"pretrained": False, "image_size": 32, "epochs": 1}
+def test_tables_recall_their_variables_and_are_rebuilt_only_for_a_reason(monkeypatch):
+    for name in ("first", "second"):
+        Path(f"notebooks/{name}.py").write_text(TABLE.replace("NAME", name))
+    monkeypatch.setattr(command, "train", lambda grid, *_: grids.append(grid))
+    grids = []
+
+    def executed(step, **variables):
+        Path("calls").write_text("")
+        command.main(step, "quick", variables | {"JOBS": "1"})
+        return calls()
+
+    asked = {"folders": [AWKWARD], "only": {"tables": ["first"]}}
+    assert executed("run", RUNS="2024", FOLDERS=AWKWARD, TABLES="first") == [
+        ["first", "2024", asked]
+    ]
+    assert executed("tables") == [["second", "2024", asked]]
+    assert executed("tables") == []
+
+    (cell,) = grids[0].cells("first")
+    cell.folder.mkdir(parents=True)
+    (cell.folder / "result.json").write_text('{"format_version": 1}')
+    assert len(executed("tables")) == 2
+
+    executed("run", RUNS="elsewhere", FOLDERS=AWKWARD, TABLES="second")
+    assert [runs for _, runs, _ in executed("tables", SEEDS="2")] == ["2024", "elsewhere"]
+
+    Path("notebooks/first.py").write_text(TABLE + "1 / 0\n")
+    for _ in range(2):
+        with pytest.raises(NotebookError, match=r"first\.unfinished\.ipynb\n *ZeroDivisionError"):
+            executed("tables")
+
+
+def test_tables_are_kept_when_their_data_has_gone(monkeypatch):
+    Path("notebooks/first.py").write_text(TABLE)
+    for name in ("birds", "dtd"):
+        write_photos(f"sets/{name}")
+    monkeypatch.setattr(command, "train", lambda *_: None)
+    command.main("train", "quick", {"DATA": "sets"})
+    shutil.rmtree("sets/dtd")
+    with pytest.raises(ValueError, match="the tables show dtd, but that data is no longer in sets"):
+        command.main("tables", "quick", {})
+
+
+def test_the_example_runs_through_make_and_shows_only_its_own_rows():
+    for folder in ("notebooks", "examples", "data/published"):
+        shutil.copytree(ROOT / folder, folder, dirs_exist_ok=True)
+    write_photos("more", 4)
     done = make(
         "quick",
-        f"FOLDERS={AWKWARD}",
-        "TABLES=main",
-        "HEADS=gap,precision",
+        "NOTEBOOKS=examples/my_experiment.py",
+        "FOLDERS=more",
+        "TABLES=my_head",
+        "BACKBONES=test_resnet.r160_in1k",
+        "DIM=32",
         "JOBS=1",
         f"RUNS={AWKWARD} runs",
-        "SET=pretrained=false image_size=32 epochs=1",
+        "SET=pretrained=false image_size=64",
     )
-    assert done.returncode == 0, done.stderr
-    grid = Grid("quick", runs_dir=f"{AWKWARD} runs", folders=[AWKWARD], settings=settings)
-    assert [cell.head for cell in grid.cells("main") if cell.done] == ["gap", "precision"]
-    assert len(list(Path("build/runs").glob("*.ipynb"))) == 2
+    assert done.returncode == 0 and done.stderr == "", done.stderr
+    assert [file.name for file in Path("build/quick").iterdir()] == ["my_experiment.ipynb"]
+    table = Path("figures/quick/my_head.md").read_text(encoding="utf-8")
+    assert table.count("| test\\_resnet |") == 4 and "ridge = " in table and "probe" in table
+    assert "not run" not in table and "NetVLAD" not in table and "in1k" not in table
+    assert "not run" not in Path("figures/quick/my_ridges.md").read_text(encoding="utf-8")
+
+
+def test_the_gallery_takes_lessons_and_complete_tables_but_no_photograph():
+    lesson = Path("notebooks/lesson.py")
+    lesson.write_text('# %% tags=["parameters"]\nprofile = None\n\n# %%\nprint(profile)\n')
+    jupytext.write(jupytext.read(lesson), lesson.with_suffix(".ipynb"))
+    Path("notebooks/first.py").write_text(TABLE)
+    Path("figures/quick").mkdir(parents=True)
+    for name in ("a.md", "a.png", "a.pdf", "b.md", "b.png", "photographs.png"):
+        Path("figures/quick", name).write_text("not run" if name == "b.md" else "50.0")
+    command.main("gallery", "quick", {"JOBS": "1"})
+    assert sorted(file.name for file in Path("figures/gallery").iterdir()) == ["a.md", "a.png"]
+    assert jupytext.read(lesson.with_suffix(".ipynb")).cells[-1].outputs[0].text == "demo\n"

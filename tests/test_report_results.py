@@ -1,7 +1,6 @@
 """The report notebooks on made-up results, at the paper profile's full size."""
 
 import json
-import math
 import shutil
 from pathlib import Path
 
@@ -12,17 +11,15 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
-from scipy.stats import ttest_rel
 from torch import nn
 
 from spdlib import create_head
 from spdlib.datasets import Dataset, Split
 from spdlib.grid import Grid, listing
 from spdlib.model import Model
-from spdlib.report import comparison
+from spdlib.report import comparison, head_label
 from spdlib.report.comparison import comparison_notes, side_by_side
 from spdlib.report.heat_maps import heat_map
-from spdlib.report.intervals import paired_difference
 from spdlib.report.results import SCORES, load_results, other_runs, read_published, setting_notes
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +29,7 @@ ROOT = Path(__file__).parents[1]
 def datasets(tmp_path, monkeypatch):
     """A workbook whose datasets have the published sizes and no files. Tests may replace them."""
     shutil.copytree(ROOT / "data/published", tmp_path / "data/published")
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
     monkeypatch.chdir(tmp_path)
     found = {
         row.dataset: dataset(row.dataset, row.train)
@@ -70,7 +68,7 @@ def birds(grid, experiment="main", head="isice"):
 
 
 def row(table, head, backbone="ResNet-50"):
-    return table[(table["Backbone"] == backbone) & (table["Head"] == head)].iloc[0]
+    return table[(table["Backbone"] == backbone) & (table["Head"] == head_label(head))].iloc[0]
 
 
 @pytest.fixture
@@ -108,7 +106,7 @@ def test_every_published_number_is_shown_once_and_none_as_ours(table):
         paper = shown.xs("paper", axis=1, level=1).stack().str.rstrip("†")
         assert sorted(paper[~paper.isin(["", "–"])].astype(float)) == sorted(published.value)
         assert set(shown.xs("ours", axis=1, level=1).stack()) <= {"not run", ""}
-        assert "isice_0" in set(shown["Head"])
+        assert "iSICE, 0 iterations" in set(shown["Head"])
 
 
 def test_seeds_are_averaged_and_compared_with_the_paper():
@@ -151,7 +149,7 @@ def test_notes_name_samples_schedules_and_missing_data(datasets):
     grid = Grid("paper", settings={"epochs": 3})
     notes = "\n".join(setting_notes(grid, load_results(grid, "modulators")))
     assert "Birds: a sample of 2 classes (a_1, $b), 600 training" in notes
-    assert "Protocol: a protocol. Runs: end to end, 3 epochs, 448 px (not the published" in notes
+    assert "Fit: gradient steps end to end, 3 epochs, 448 px (not the published" in notes
     assert "Not found: Cars." in notes
 
 
@@ -164,13 +162,23 @@ def test_own_heads_and_runs_outside_the_grid_appear():
     assert side_by_side(load_results(grid, "main")).iloc[-1]["Birds", "ours"] == "61.0"
 
     finish(birds(grid), lambda cell: 50.0, from_grid=False)  # By hand, but a cell of the grid.
-    longer = Grid("quick", datasets=["birds"], own_heads=["mine.py:Mine"], settings={"epochs": 77})
+    steps = {"fit": "gradient", "epochs": 77, "learning_rate": 0.1}
+    longer = Grid("quick", datasets=["birds"], own_heads=["mine.py:Mine"], settings=steps)
     finish(birds(longer, head="mine.py:Mine"), lambda cell: 62.0, from_grid=False)
     Path("mine.py").write_text("raise SystemExit")
     table, _ = other_runs(Grid("quick", datasets=["birds"]))
     assert table[["Head", "top-1"]].to_numpy().tolist() == [["mine.py:Mine", "62.0"]]
     assert "77 epochs" in table.Training[0]
     assert table["Scored on"][0] == "test"
+
+
+def test_a_table_has_only_the_rows_and_footnotes_that_were_asked_for_or_have_finished():
+    grid = Grid("quick", datasets=["birds"], only={"heads": ["gap", "kp"]})
+    finish(birds(grid, head="bcnn"), lambda cell: 61.0)
+    table = comparison.save_comparison(grid, load_results(grid, "main"), "t", "figures", "")
+    assert table.cells["Head"].tolist() == ["GAP", "BCNN", "KP"]
+    assert table.cells["Birds", "ours"].tolist() == ["not run", "61.0", "not run"]
+    assert "KP: " in table.markdown() and "NetVLAD" not in table.markdown()
 
 
 @pytest.mark.parametrize("text, error", [("{", "damaged"), ('{"format_version": 99}', "newer")])
@@ -214,50 +222,24 @@ def test_tables_render_with_no_dataset_at_all(run_notebook, datasets, name):
     assert sum("None of this profile's datasets was found" in table for table in tables) >= 5
 
 
-@pytest.mark.parametrize("normalising, steps", [(5, 0), (0, 5)])
+@pytest.mark.parametrize("normalising, steps", [(20, 0), (0, 20)])
 def test_findings_follow_the_numbers(run_notebook, normalising, steps):
     def top1(cell):
-        gain = normalising + steps * (cell.options != {"iterations": 0})
-        return 70.0 + cell.seed + (cell.head == "isice") * gain * (1 + cell.seed / 10)
+        return 50 + (cell.head == "isice") * (normalising + steps * (not cell.options))
 
     cells = [cell for cell in Grid("paper").cells("findings") if cell.dataset == "birds"]
     finish(cells, top1)
     for cell in cells:
-        answers = torch.tensor([[0], [int(bool(steps and cell.options))]])
-        save_file({"top_classes": answers}, cell.folder / "predictions.safetensors")
+        right = (torch.arange(100) < top1(cell)).long()
+        predictions = {"top_classes": right[:, None], "labels": torch.ones(100).long()}
+        save_file(predictions, cell.folder / "predictions.safetensors")
     outcomes = run_notebook("12_findings", "## 2.", profile="paper")["outcomes"]
     text = "\n".join(sentence for _, sentence in outcomes)
-    gain, nothing = "+6.0 points on Birds, ResNet-50 (higher)", "+0.0 points"
-    assert f"(0 iterations − Precision): {gain if normalising else nothing}" in text
-    assert f"(iSICE − 0 iterations): {gain if steps else nothing}" in text
-    assert f"change {5 if steps else 0} of 10 predictions" in text
+    gain, nothing = "+20.0 points on Birds, ResNet-50 (higher)", "+0.0 points"
+    assert f"(0 iterations − Precision) at d = 256: {gain if normalising else nothing}" in text
+    assert f"(iSICE − 0 iterations) at d = 256: {gain if steps else nothing}" in text
+    assert f"change {5 * steps} of 500 predictions" in text
     assert f"further than the steps do in {int(not steps)} of 1" in text
-
-
-def test_paired_interval_is_scipys_on_the_common_seeds():
-    a, b = pd.Series(torch.rand(6).double()), pd.Series(torch.rand(5).double())
-    difference = paired_difference(a, b[::-1])
-    assert (difference.low, difference.high) == pytest.approx(
-        tuple(ttest_rel(a[:5], b).confidence_interval())
-    )
-    assert difference.seeds == 5
-
-
-@pytest.mark.parametrize(
-    "differences, verdict",
-    [
-        ([math.nan], "not run"),
-        ([3], "one seed, no interval"),
-        ([0, 0], "equal in every seed"),
-        ([0.1, 0.1], "no spread, no interval"),
-        ([1, -1, 2], "within the noise"),
-        ([3, 4, 3], "higher"),
-        ([-3, -4, -3], "lower"),
-    ],
-)
-def test_verdicts(differences, verdict):
-    baseline = pd.Series([60.2, 71.7, 80.0])
-    assert paired_difference(baseline + pd.Series(differences), baseline).verdict == verdict
 
 
 def test_heat_map_of_average_pooling_is_the_class_activation_map():

@@ -21,7 +21,6 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 from spdlib import list_heads
 from spdlib.heads import head_class
 from spdlib.report import CONTROL, Table, head_colour, literal, save_figure, save_table, use_style
-from spdlib.report.names import HEADS
 
 AWKWARD = [
     "two words",
@@ -36,6 +35,7 @@ AWKWARD = [
     "[a](b) *c* ~~d~~ `e`",
     r"a\b{c}",
     "a--b",
+    "-----",
 ]
 
 
@@ -68,7 +68,7 @@ def test_csv_holds_no_formula_and_says_what_made_it(awkward, tmp_path):
     with (tmp_path / "demo/t.1.csv").open(encoding="utf-8-sig") as file:
         heading, *rows = csv.reader(file)
     assert heading == ["'=name|", "score", "profile", "notes"]
-    assert [row[0] for row in rows] == [f"'{t}" if t == "=1+2" else t for t in AWKWARD]
+    assert [row[0] for row in rows] == [f"'{t}" if t[0] in "=-" else t for t in AWKWARD]
     assert float(rows[1][1]) == 1 / 7
     assert rows[0][2:] == ["demo", "$a_%$ <i>. Profile: demo. b_c $ %"]
 
@@ -96,7 +96,7 @@ def test_a_large_table_is_cut_into_floats_and_loses_no_cell():
     cells = pd.DataFrame(np.arange(1000, 1700).reshape(50, 14), columns=columns).astype(str)
     cells.insert(0, ("name", ""), "row")
     latex = Table(cells, "").latex()
-    assert latex.count(r"\begin{table}") == 4 and latex.count("{}row") == 100
+    assert latex.count(r"\begin{table}") == 4 and latex.count("\nrow") == 100
     assert sorted(map(int, re.findall(r"\d{4}", latex))) == list(range(1000, 1700))
 
 
@@ -135,12 +135,6 @@ def test_a_legend_under_a_figure_clears_the_axes_and_the_profile_line(tmp_path):
     fig.canvas.mpl_connect("draw_event", measure)
     save_figure(fig, "f", "demo", tmp_path, note="many words " * 9)
     assert overlaps and not any(overlaps)
-
-
-def test_every_head_has_a_label_and_its_own_colour():
-    built_in = {h for h in list_heads() if head_class(h).__module__.startswith("spdlib.")}
-    assert built_in <= set(HEADS)
-    assert len({head_colour(head) for head in HEADS}) == len(HEADS)
 
 
 # Viénot, Brettel and Mollon (1999), on linear RGB.

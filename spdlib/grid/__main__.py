@@ -1,16 +1,31 @@
+"""The Makefile's side of the grid. Its variables arrive in the environment."""
+
 import argparse
 import os
 import sys
+from pathlib import Path
 
-from spdlib.grid import PROFILES, command
+# Where JupyterLab is installed, nbformat's validator spends seconds building this parser of web
+# addresses, which it never uses. It works without it.
+sys.modules["rfc3987_syntax"] = None  # type: ignore[assignment]
 
-parser = argparse.ArgumentParser("python -m spdlib.grid", description=command.__doc__)
-parser.add_argument("step", choices=["run", "plan", "parameters"])
-parser.add_argument("profile", choices=PROFILES)
+from spdlib.grid.kernel import NotebookError, plain  # noqa: E402
+from spdlib.grid.variables import Variables  # noqa: E402
+
+parser = argparse.ArgumentParser("python -m spdlib.grid", description=__doc__)
+parser.add_argument("step", choices=["run", "train", "tables", "plan", "gallery", "compare"])
+parser.add_argument("subject", help="a profile, or for `compare` the notebook")
 arguments = parser.parse_args()
 try:
-    sys.exit(command.main(arguments.step, arguments.profile, os.environ))
-except (ValueError, FileNotFoundError) as error:
-    sys.exit(f"error: {error}")
+    if arguments.step == "compare":
+        from spdlib.grid.compare import compare
+
+        compare(Path(arguments.subject), Variables(os.environ))
+    else:
+        from spdlib.grid.command import main
+
+        main(arguments.step, arguments.subject, os.environ)
+except (ValueError, TypeError, OSError, NotebookError) as error:
+    sys.exit(f"error: {plain(error)}")
 except KeyboardInterrupt:
     sys.exit("Stopped. The same command goes on from here.")

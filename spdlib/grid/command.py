@@ -1,24 +1,22 @@
-"""`python -m spdlib.grid run|plan|parameters PROFILE`: the Makefile's side of the grid.
+"""The steps behind the Makefile's targets: plan the runs, train them, and render the notebooks."""
 
-The Makefile's variables arrive in the environment; docs/reproduce.md lists them.
-"""
-
-import csv
-import json
-import shlex
+from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 
 from spdlib.backbone import WEIGHT_TAGS, weight_tag
-from spdlib.grid.experiments import BOTH, OTHER_BACKBONES
+from spdlib.grid.gallery import write_gallery
+from spdlib.grid.kernel import NotebookError
 from spdlib.grid.listing import Cell, Grid
-from spdlib.grid.parameters import write_parameters
+from spdlib.grid.notebooks import Notebook, collect, find_notebooks
 from spdlib.grid.plan import cheapest_first, describe, distinct, missing_data
-from spdlib.grid.runner import Run, local_workers, run_locally
-from spdlib.grid.slurm import run_on_slurm
+from spdlib.grid.render import Record, render
+from spdlib.grid.runner import Run, Worker, local_workers, run_locally
+from spdlib.grid.variables import Variables, given
+from spdlib.training.config import GRADIENT_ONLY
 
 NO_GPU = """make reproduce needs a GPU, and torch sees none. Without one:
   make quick DATA=folder   real datasets on a frozen backbone
@@ -26,112 +24,110 @@ NO_GPU = """make reproduce needs a GPU, and torch sees none. Without one:
 On a cluster, add SLURM="partition=..."."""
 
 
-class Variables:
-    """The Makefile's variables, by type. An empty one counts as unset."""
+def main(step: str, profile: str, environment: Mapping[str, str]) -> None:
+    """Carry out one step. "run" is "train" and then the rendering of the notebooks concerned."""
+    variables = Variables(environment)
+    on_gpu = bool(variables.pairs("SLURM")) or torch.cuda.is_available()
+    if step in ("run", "train") and profile == "paper" and not on_gpu:
+        raise ValueError(NO_GPU)
+    notebooks = find_notebooks(variables.names("NOTEBOOKS"))
+    if profile != "demo" and step != "gallery":
+        notebooks = [notebook for notebook in notebooks if notebook.reads_grid]
+    parameters = parameters_of(profile, variables, notebooks)
+    with ExitStack() as stack:
+        gpus = 1 if variables.text("SLURM") else variables.count("GPUS_PER_RUN") or 1
+        workers = [
+            stack.enter_context(closing(worker))
+            for worker in local_workers(variables.count("JOBS"), gpus if step != "plan" else 1)
+        ]
+        if step == "gallery":
+            return write_gallery(profile, notebooks, workers)
+        record = Record(profile)
+        if step == "tables":
+            return render(record.recall(notebooks, parameters), record, workers)
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = environment
-
-    def text(self, name: str) -> str:
-        return self.environment.get(name, "")
-
-    def path(self, name: str) -> Path | None:
-        return Path(self.text(name)).expanduser() if self.text(name) else None
-
-    def count(self, name: str) -> int | None:
-        text = self.text(name)
-        if text and not (text.isdecimal() and int(text) > 0):
-            raise ValueError(f"{name} must be an integer >= 1, got {text!r}")
-        return int(text) if text else None
-
-    def names(self, name: str) -> list[str]:
-        """`a,b,"c, d"`"""
-        return next(csv.reader([self.text(name)], skipinitialspace=True))
-
-    def backbones(self) -> list[str]:
-        """Under the names that the grid and the published numbers use: vgg16 is vgg16_bn."""
-        bare = {tag: tag.partition(".")[0] for tag in WEIGHT_TAGS.values()}
-        return [bare.get(weight_tag(name), name) for name in self.names("BACKBONES")]
-
-    def pairs(self, name: str) -> dict[str, Any]:
-        """`epochs=3 amp=false partition=gpu`: a value is JSON or else text."""
-        pairs: dict[str, Any] = {}
-        for pair in shlex.split(self.text(name)):
-            key, equals, value = pair.partition("=")
-            if not equals:
-                raise ValueError(f'expected {name}="key=value key=value", got {pair!r}')
-            try:
-                pairs[key] = json.loads(value)
-            except json.JSONDecodeError:
-                pairs[key] = value
-        return pairs
+        grid = Grid.of(parameters)
+        grid.experiments = collect(notebooks, parameters)
+        tier = variables.text("TIER") or "core"
+        cells = grid.select(tier)
+        if step == "plan":
+            return print(describe(cells, "GPU" if on_gpu or profile == "paper" else "CPU"))
+        if tables := grid.profile.only.get("tables"):
+            notebooks = [n for n in notebooks if collect([n], parameters).keys() & set(tables)]
+        if cells and all(cell.missing for cell in cells):
+            raise ValueError(f"every run lacks its data (see `make data`):\n{missing_data(cells)}")
+        jobs = dict.fromkeys(notebooks, grid)
+        record.remember(jobs)
+        train(grid, tier, variables, workers)
+        if step == "run":
+            render(jobs, record, workers)
 
 
-def overrides_of(profile: str, variables: Variables) -> dict[str, Any]:
-    """The variables that change the grid itself, as fields of a `Profile`."""
+def parameters_of(profile: str, variables: Variables, notebooks: list[Notebook]) -> dict[str, Any]:
+    """The parameters of a notebook that the variables set."""
     datasets, classes = variables.names("DATASETS"), variables.names("CLASSES")
     if classes and len(datasets) != 1:
         raise ValueError("CLASSES belong to one dataset; name it, as in DATASETS=birds")
-    backbones = variables.backbones()
-    narrows = profile == "paper" and set(backbones) <= {*BOTH, *OTHER_BACKBONES}
+    # Tables and published numbers use timm's name of the architecture: vgg16 is vgg16_bn.
+    bare = {tag: tag.partition(".")[0] for tag in WEIGHT_TAGS.values()}
+    backbones = [bare.get(weight_tag(name), name) for name in variables.names("BACKBONES")]
+    experiments = collect(notebooks, {"profile": profile}).values()
+    declared = {name for e in experiments for block in e.blocks for name in block.backbones}
+    only_selects = profile == "paper" and set(backbones) <= declared
+    heads = variables.names("HEADS")
+    only = {"tables": variables.names("TABLES"), "datasets": datasets, "heads": heads}
     overrides = {
         "seeds": variables.count("SEEDS"),
         "dim": variables.count("DIM"),
         "folders": variables.names("FOLDERS"),
-        "own_heads": [head for head in variables.names("HEADS") if ".py:" in head],
-        "backbones": [] if narrows else backbones,
+        "own_heads": [head for head in heads if ".py:" in head],
+        "backbones": [] if only_selects else backbones,
         "classes": classes and {datasets[0]: classes},
         "settings": variables.pairs("SET"),
+        "only": given(only | {"backbones": backbones}),
     }
-    return {field: value for field, value in overrides.items() if value}
+    folders = {"data_root": variables.path("DATA"), "runs_dir": variables.path("RUNS")}
+    return given({"profile": profile, **folders, "overrides": given(overrides)})
 
 
-def main(step: str, profile: str, environment: Mapping[str, str]) -> str | None:
-    """Return what went wrong, or None."""
-    variables = Variables(environment)
-    slurm, gpu = variables.pairs("SLURM"), torch.cuda.is_available()
-    if step == "run" and profile == "paper" and not (gpu or slurm):
-        return NO_GPU
-    overrides = overrides_of(profile, variables)
-    grid = Grid(profile, variables.path("DATA"), variables.path("RUNS") or "runs", **overrides)
-    if step != "parameters":
-        wanted = {axis: variables.names(axis.upper()) for axis in ("tables", "datasets", "heads")}
-        tier = variables.text("TIER") or "core"
-        cells = distinct(grid.select(tier, backbones=variables.backbones(), **wanted))
-        if not cells:
-            return (
-                f"No dataset was found in {grid.data_root or 'data'}. Name their folder with DATA=,"
-                " download them with `make data`, or add your own images with FOLDERS=."
-            )
-        if step == "plan":
-            print(describe(cells, "GPU" if gpu or slurm or profile == "paper" else "CPU"))
-            return None
-        if problem := _run(cells, variables):
-            return problem
-    write_parameters(grid, overrides)
-    return None
+def train(grid: Grid, tier: str, variables: Variables, workers: list[Worker]) -> None:
+    """Execute the selected runs that have not finished, and raise an error if any of them fail."""
+    cells = distinct(grid.select(tier))
+    _announce(grid, cells)
+    failures: list[tuple[Run, str]] = []
+    attempted: set[str | None] = {None}
+    # A run that has a setting to choose gets its id once its trials are done, so this goes twice.
+    while waiting := [cell for cell in cells if not (cell.done or cell.run_id in attempted)]:
+        if len(attempted) > 1:
+            print(f"{len(waiting)} runs with the settings that were chosen", flush=True)
+        attempted |= {cell.run_id for cell in waiting}
+        runs = [Run.of(cell) for cell in cheapest_first(waiting)]
+        if slurm := variables.pairs("SLURM"):
+            from spdlib.grid.slurm import run_on_slurm
+
+            failures += run_on_slurm(runs, slurm, variables.count("GPUS_PER_RUN") or 1)
+        else:
+            failures += run_locally(runs, workers)
+        cells = distinct(grid.select(tier))
+    if failures:
+        notebooks = defaultdict(list)
+        for run, reason in failures:
+            notebooks[reason].append(str(run.notebook))
+        listed = "\n".join("\n".join([*files, f"    {why}"]) for why, files in notebooks.items())
+        raise NotebookError(
+            f"{len(failures)} of the runs failed. The same command retries them, and "
+            f"`make tables PROFILE={grid.profile.name}` renders what has finished.\n{listed}"
+        )
 
 
-def _run(cells: list[Cell], variables: Variables) -> str | None:
-    runnable = [cell for cell in cells if not cell.missing]
-    skipped = f"Skipped for lack of data (see `make data`):\n{missing_data(cells)}"
-    if not runnable:
-        return skipped
-    runs = [Run.of(cell) for cell in cheapest_first([cell for cell in runnable if not cell.done])]
-    print(f"{len(runnable)} runs: {len(runnable) - len(runs)} done, {len(runs)} to do", flush=True)
-    if len(runnable) < len(cells):
-        print(skipped, flush=True)
-    if not runs:
-        return None
-    gpus_per_run = variables.count("GPUS_PER_RUN") or 1
-    if slurm := variables.pairs("SLURM"):
-        failures = run_on_slurm(runs, slurm, gpus_per_run)
-    else:
-        failures = run_locally(runs, local_workers(variables.count("JOBS"), gpus_per_run))
-    if not failures:
-        return None
-    listed = "".join(f"\n{run.notebook}\n    {reason}" for run, reason in failures)
-    return (
-        f"{len(failures)} of {len(runs)} runs failed:{listed}\n"
-        "The same command retries them; `make tables PROFILE=...` renders what has finished."
-    )
+def _announce(grid: Grid, cells: list[Cell]) -> None:
+    done, runnable = sum(cell.done for cell in cells), sum(not cell.missing for cell in cells)
+    print(f"{runnable} runs: {done} done, {runnable - done} to do")
+    if runnable < len(cells):
+        print(f"Skipped for lack of data (see `make data`):\n{missing_data(cells)}")
+    probes = sum(cell.config.fit == "probe" for cell in cells)
+    if probes and (ignored := sorted(grid.profile.settings.keys() & GRADIENT_ONLY)):
+        print(
+            f"{probes} of the runs are probes, on which {', '.join(ignored)} has no effect. "
+            "Add fit=gradient to SET to train them by gradient steps."
+        )

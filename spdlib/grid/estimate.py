@@ -7,9 +7,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from spdlib.backbone import create_backbone
-from spdlib.datasets import official_counts
-from spdlib.grid.listing import Cell
+from spdlib.datasets import Dataset, official_counts
 from spdlib.heads import create_head, head_class
+from spdlib.training import RunConfig
 
 #: A head's forward pass, in d×d matrix products. An eigendecomposition costs about 15, and
 #: SICE's solver is taken to need 100 of them.
@@ -36,26 +36,30 @@ class Trunk:
     positions: int
 
 
-def estimate(cell: Cell) -> Estimate:
+def estimate(config: RunConfig, data: Dataset | None) -> Estimate:
     """A frozen backbone's single pass over the images is shared between runs, and left out."""
-    config, recipe = cell.config, cell.config.recipe
-    if cell.data is None:
+    recipe = config.recipe
+    if data is None:
         classes, train, test = official_counts(config.dataset, config.protocol)
     else:
-        classes, train, test = len(cell.data.classes), len(cell.data.train), len(cell.data.test)
-    trunk = _trunk(cell.backbone, recipe.image_size)
-    channels = trunk.channels * head_class(cell.head).layers
-    features, parameters = _head(cell.head, channels, cell.dim)
-    d = cell.dim or 0
+        classes, train, test = len(data.classes), len(data.train), len(data.test)
+    body = trunk(config.backbone, recipe.image_size)
+    channels = body.channels * head_class(config.head).layers
+    features, parameters = _head(config.head, channels, config.dim)
+    d = config.dim or 0
 
     parameters += (features + 1) * classes
-    flops = 2 * (channels + d) * d * trunk.positions + 2 * features * classes
-    flops += 2 * d**3 * PRODUCTS.get(cell.head, USUAL_PRODUCTS)
-    kept = 4 * (channels * trunk.positions + features + d**2 * KEPT)
+    flops = 2 * (channels + d) * d * body.positions + 2 * features * classes
+    flops += 2 * d**3 * PRODUCTS.get(config.head, USUAL_PRODUCTS)
+    kept = 4 * (channels * body.positions + features + d**2 * KEPT)
+    if config.fit == "probe":
+        # One pass, then the kernel of all pairs of images and its eigendecomposition.
+        solving = 2 * train * (train + test) * features + 2 * USUAL_PRODUCTS * train**3
+        return Estimate((train + test) * flops + solving, 4 * train * features + 24 * train**2)
     if not config.freeze_backbone:
-        parameters += trunk.parameters
-        flops += trunk.flops
-        kept += (2 if config.amp else 4) * trunk.activations
+        parameters += body.parameters
+        flops += body.flops
+        kept += (2 if config.amp else 4) * body.activations
     # A backward pass costs two forward ones. A weight has a gradient and AdamW's two moments.
     return Estimate(
         flops=recipe.epochs * (3 * train + test) * flops,
@@ -64,7 +68,7 @@ def estimate(cell: Cell) -> Estimate:
 
 
 @cache
-def _trunk(name: str, image_size: int) -> Trunk:
+def trunk(name: str, image_size: int) -> Trunk:
     outputs: dict[int, torch.Tensor] = {}  # by id: an in-place layer returns its input
     with torch.device("meta"):
         backbone = create_backbone(name, pretrained=False, image_size=image_size).eval()

@@ -1,20 +1,25 @@
-"""List an experiment's cells under a profile, and find their results."""
+"""Turn an experiment into runs under a profile, and find their results."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from spdlib.datasets import DATASETS, Dataset, load_dataset
 from spdlib.datasets.folder import split_folders
-from spdlib.grid.experiments import BOTH, EXPERIMENTS, FIVE, PAPER_DIM, Block, Method
-from spdlib.grid.profiles import Profile, get_profile
-from spdlib.saved import read_result
+from spdlib.grid.estimate import trunk
+from spdlib.grid.experiment import BestOf, Experiment, Method
+from spdlib.grid.notebooks import collect, find_notebooks
+from spdlib.grid.profiles import PAPER_DIM, Profile, get_profile
+from spdlib.heads import head_class
+from spdlib.store import FROM_GRID, is_finished, read_result
 from spdlib.training import RunConfig, run_id
+from spdlib.training.config import GRADIENT_ONLY, SELECTION
 
-#: An empty file in the folder of a run that a grid or a comparison made, and shows itself.
-FROM_GRID = "from_grid"
+#: The parameters of 06_train that place a run in a table, so that no setting may change them.
+_PLACE = {"dataset", "data_root", "backbone", "head", "dim", "seed", "runs_dir"}
 
 
 @dataclass(frozen=True)
@@ -24,45 +29,58 @@ class Cell:
     experiment: str
     #: A dataset's name, or the name of a user's folder.
     dataset: str
-    backbone: str
-    head: str
-    options: dict[str, Any]
-    #: The width that runs, and the papers' width that it stands in for.
-    dim: int | None
+    method: Method
+    #: The width that the experiment declares. `dim` is the width that runs.
     paper_dim: int | None
-    seed: int
     config: RunConfig
-    #: Both are None if the dataset was not found, and `missing` says why.
+    #: If the dataset was not found, `data` is None and `missing` says why.
     data: Dataset | None
-    run_id: str | None
     missing: str
+    #: None without the data, and while a setting is still to be chosen.
+    run_id: str | None
+    #: The settings to choose, the runs on held-out images that choose them, and their choice.
+    choices: dict[str, BestOf] = field(default_factory=dict)
+    trials: Sequence["Cell"] = ()
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+    backbone = property(lambda self: self.config.backbone)
+    head = property(lambda self: self.config.head)
+    options = property(lambda self: self.config.head_options)
+    dim = property(lambda self: self.config.dim)
+    seed = property(lambda self: self.config.seed)
 
     @property
-    def folder(self) -> Path | None:
-        return None if self.run_id is None else Path(self.config.runs_dir, self.run_id)
+    def folder(self) -> Path:
+        if self.run_id is None:
+            raise ValueError(f"{self} has no folder yet: {self.missing or 'its trials come first'}")
+        return self.config.runs_dir / self.run_id
 
     @property
     def done(self) -> bool:
-        return self.folder is not None and (self.folder / "result.json").is_file()
+        return self.run_id is not None and is_finished(self.folder)
 
-    def result(self) -> dict[str, Any] | None:
-        """The run's result.json, or None if it has not finished."""
-        if self.folder is None or not self.done:
-            return None
-        return read_result(self.folder)
+    def result(self) -> dict[str, Any]:
+        """The run's result.json, which is empty until the run has finished."""
+        return read_result(self.folder) if self.done else {}
 
+    def is_among(self, wanted: Mapping[Any, Sequence[str]]) -> bool:
+        """Whether each of the lists "tables", "datasets", "backbones" and "heads" has this cell."""
+        return all(self.place[axis] in names for axis, names in wanted.items())
 
-@dataclass(frozen=True)
-class Source:
-    """A dataset as a profile uses it: 06_train's parameters, and its images or why not."""
+    @property
+    def place(self) -> dict[str, str]:
+        where = {"tables": self.experiment, "datasets": self.dataset}
+        return where | {"backbones": self.backbone, "heads": self.head}
 
-    parameters: dict[str, Any]
-    data: Dataset | None
-    missing: str = ""
+    def __str__(self) -> str:
+        settings = self.method.settings | self.chosen | {"dim": self.dim, "seed": self.seed or None}
+        words = [f"{name}={value}" for name, value in settings.items() if value is not None]
+        fit = self.config.fit + (", on held-out images" if self.config.val_fraction else "")
+        return " ".join([self.dataset, self.backbone, self.head, *words, f"({fit})"])
 
 
 class Grid:
-    """The experiments under one profile. `overrides` replace fields of the `Profile`."""
+    """Experiments under one profile. `overrides` replace fields of the `Profile`."""
 
     def __init__(
         self,
@@ -72,145 +90,218 @@ class Grid:
         **overrides: Any,
     ) -> None:
         self.profile: Profile = get_profile(profile, **overrides)
+        _refuse_place(self.profile.settings, "head_options")
         # load_dataset would take such a folder for each of the papers' datasets in turn.
         if data_root and Path(data_root).is_dir() and split_folders(Path(data_root)):
             raise ValueError(
                 f"{data_root} is one dataset. Name the folder above the datasets with DATA=, "
                 "or your own images with FOLDERS="
             )
-        self.data_root = data_root
-        self.runs_dir = runs_dir
+        self.data_root, self.runs_dir = data_root, Path(runs_dir)
+        #: The parameters with which a notebook makes this same grid.
+        self.parameters = {
+            "profile": profile,
+            "data_root": data_root and str(data_root),
+            "runs_dir": str(runs_dir),
+            "overrides": overrides,
+        }
         self.folders = {_name(folder): folder for folder in self.profile.folders}
         if len(self.folders) < len(self.profile.folders):
             raise ValueError("two of the folders have the same name, so tables would mix them up")
-        self._sources: dict[str, Source] = {}
+        self._loaded: dict[str, tuple[Dataset | None, str]] = {}
 
-    def cells(self, experiment: str) -> list[Cell]:
-        """The experiment's cells, in the order of its table's rows."""
-        return [self._cell(experiment, *place) for place in self._places(experiment)]
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any]) -> "Grid":
+        """The grid that a notebook makes from these parameters. It must have datasets to list."""
+        folders = parameters.get("data_root"), parameters.get("runs_dir", "runs")
+        grid = cls(parameters["profile"], *folders, **parameters.get("overrides", {}))
+        if not grid.datasets():
+            raise ValueError(
+                f"no dataset was found in {grid.data_root or 'data'}. Name their folder with DATA=,"
+                " download them with `make data`, or add your own images with FOLDERS="
+            )
+        return grid
 
-    def other_runs(self) -> list[Path]:
-        """The folders of the finished runs that were made by calling 06_train directly."""
-        folders = [file.parent for file in sorted(Path(self.runs_dir).glob("*/result.json"))]
-        folders = [folder for folder in folders if not (folder / FROM_GRID).exists()]
-        if not folders:
-            return []
-        shown = {cell.run_id for experiment in EXPERIMENTS for cell in self.cells(experiment)}
-        return [folder for folder in folders if folder.name not in shown]
+    @cached_property
+    def experiments(self) -> dict[str, Experiment]:
+        """The experiments that the notebooks in notebooks/ declare, by name."""
+        return collect(find_notebooks(), self.parameters)
 
-    def select(self, tier: str = "core", **wanted: list[str]) -> list[Cell]:
-        """The cells to run, narrowed by `tables`, `datasets`, `backbones` and `heads`.
+    def experiment(self, name: str) -> Experiment:
+        if name not in self.experiments:
+            raise ValueError(f"unknown table {name!r}; choose from {', '.join(self.experiments)}")
+        return self.experiments[name]
 
-        The core is a narrowing too. What is wanted replaces it axis by axis, except that a table
-        that is asked for by name is selected whole.
+    def cells(self, experiment: Experiment | str) -> list[Cell]:
+        """The cells of an experiment, or of the one with that name, in the order of its rows."""
+        if isinstance(experiment, str):
+            experiment = self.experiment(experiment)
+        # Rows can coincide once the profile has replaced their datasets, backbones and widths. So
+        # can seeds, because a probe with nothing random in it has only one.
+        unique: dict[tuple, Cell] = {}
+        for backbone, method, dataset, seed in self._places(experiment):
+            cell = self._cell(experiment, backbone, method, dataset, seed)
+            row = (backbone, method.head, repr(method.settings), cell.dim)
+            unique.setdefault((*row, dataset, cell.config.resolved().seed), cell)
+        return list(unique.values())
+
+    def select(self, tier: str = "core") -> list[Cell]:
+        """The cells to run: those that the profile's `only` names, within the tier.
+
+        The tier "core" keeps what each experiment calls its core. A list in `only` is used in the
+        place of the core's list of the same kind, and a table that `only` names runs whole.
         """
         if tier not in ("core", "all"):
             raise ValueError(f"unknown tier {tier!r}; choose core or all")
-        wanted = {axis: names for axis, names in wanted.items() if names}
-        core = {} if tier == "all" or "tables" in wanted else dict(self.profile.core)
-        if "datasets" in core:
-            core["datasets"] = [*core["datasets"], *self.folders]
-        narrowed = core | wanted
-        cells = [
-            self._cell(table, dataset, backbone, method, seed, block)
-            for table in narrowed.get("tables", EXPERIMENTS)
-            for dataset, backbone, method, seed, block in self._places(table)
-            if dataset in narrowed.get("datasets", [dataset])
-            and backbone in narrowed.get("backbones", [backbone])
-            and method.head in narrowed.get("heads", [method.head])
-        ]
-        for axis in sorted(wanted.keys() - {"tables"}):
-            present = {getattr(cell, axis.removesuffix("s")) for cell in cells}
-            if absent := [name for name in wanted[axis] if name not in present]:
+        only, cells = self.profile.only, []
+        for experiment in map(self.experiment, only.get("tables", self.experiments)):
+            core = True if tier == "all" or "tables" in only else experiment.core
+            if core is not False:
+                wanted: dict[Any, Sequence[str]] = {} if core is True else dict(core)
+                if "datasets" in wanted:
+                    wanted["datasets"] = [*wanted["datasets"], *self.folders]
+                cells += [cell for cell in self.cells(experiment) if cell.is_among(wanted | only)]
+        for axis in sorted(only.keys() - {"tables"}):
+            present = {cell.place[axis] for cell in cells}
+            if absent := [name for name in only[axis] if name not in present]:
                 raise ValueError(
-                    f"no cell of tier {tier} is left for {', '.join(absent)}. "
-                    f"The grid has:\n{self._axes()}"
+                    f"no run of tier {tier} is left for {', '.join(absent)}. "
+                    f"With TIER=all the grid has these\n{self._axes()}"
                 )
         return cells
 
-    def _axes(self) -> str:
-        places = [place for table in EXPERIMENTS for place in self._places(table)]
-        axes = {
-            "datasets": [place[0] for place in places],
-            "backbones": [place[1] for place in places],
-            "heads": [place[2].head for place in places],
-        }
-        return "\n".join(f"  {axis}: {', '.join(sorted(set(axes[axis])))}" for axis in axes)
+    def other_runs(self) -> list[Path]:
+        """The folders of the finished runs that were made by calling 06_train directly."""
+        folders = [folder for folder in sorted(self.runs_dir.glob("*")) if is_finished(folder)]
+        folders = [folder for folder in folders if not (folder / FROM_GRID).exists()]
+        if not folders:
+            return []
+        shown = {cell.run_id for cell in self.everything()}
+        return [folder for folder in folders if folder.name not in shown]
 
-    def _places(self, experiment: str) -> list[tuple[str, str, Method, int, Block]]:
-        if experiment not in EXPERIMENTS:
-            raise ValueError(f"unknown table {experiment!r}; choose from {', '.join(EXPERIMENTS)}")
-        seeds = self.profile.seeds
-        if experiment == "findings":
-            seeds = max(seeds, self.profile.findings_seeds)
-        # Blocks overlap once a profile has replaced their datasets and backbones.
-        unique = {
-            (backbone, repr(method), dataset, seed): (dataset, backbone, method, seed, block)
-            for block in self._blocks(experiment)
-            for backbone, method, dataset, seed in product(
-                block.backbones, block.methods, block.datasets, range(seeds)
-            )
-        }
-        return list(unique.values())
+    def everything(self) -> list[Cell]:
+        return [cell for name in self.experiments for cell in self.cells(name)]
 
-    def source(self, dataset: str) -> Source:
-        """Look for a dataset, once."""
-        if dataset not in self._sources:
-            parameters = {
-                "dataset": "folder" if dataset in self.folders else dataset,
-                "data_root": self.folders.get(dataset, self.data_root),
-                "classes": self.profile.classes.get(dataset),
-                **self.profile.dataset_settings.get(dataset, {}),
-                **self.profile.settings,
-            }
-            split = {key: parameters.get(key) for key in ("classes", "protocol", "val_fraction")}
+    def datasets(self) -> list[str]:
+        """The datasets on which experiments can be listed. Under `paper` some may be missing."""
+        found = [name for name in self.profile.datasets if self.load(name)[0] is not None]
+        return [*(found if self.profile.datasets else DATASETS), *self.folders]
+
+    def load(
+        self, dataset: str, settings: Mapping[str, Any] | None = None
+    ) -> tuple[Dataset | None, str]:
+        """A dataset as this profile uses it, or None and the reason. Each is read only once."""
+        settings = settings or self._source(dataset) | self.profile.settings
+        split = {key: settings.get(key) for key in SELECTION}
+        key = repr([dataset, split])
+        if key not in self._loaded:
             try:
-                data = load_dataset(parameters["dataset"], parameters["data_root"], **split)
-                self._sources[dataset] = Source(parameters, data)
+                data = load_dataset(settings["dataset"], **split)
+                self._loaded[key] = data, ""
             except FileNotFoundError as error:
                 if dataset in self.folders:
                     raise
-                self._sources[dataset] = Source(parameters, None, str(error))
-        return self._sources[dataset]
+                self._loaded[key] = None, str(error)
+        return self._loaded[key]
 
-    def _blocks(self, experiment: str) -> Iterator[Block]:
-        blocks = EXPERIMENTS[experiment]
-        if experiment == "main":
-            blocks = [*blocks, Block(FIVE, BOTH, [Method(head) for head in self.profile.own_heads])]
-        found = [name for name in self.profile.datasets if self.source(name).data is not None]
-        for block in blocks:
-            datasets = found if self.profile.datasets else block.datasets
+    def _source(self, dataset: str) -> dict[str, Any]:
+        """The parameters of 06_train that select a dataset's images."""
+        return {
+            "dataset": "folder" if dataset in self.folders else dataset,
+            "data_root": self.folders.get(dataset, self.data_root),
+            "classes": self.profile.classes.get(dataset),
+            **self.profile.dataset_settings.get(dataset, {}),
+        }
+
+    def _axes(self) -> str:
+        places = [cell.place for cell in self.everything()]
+        names = {axis: sorted({place[axis] for place in places}) for axis in places[0]}
+        return "\n".join(f"  {axis}: {', '.join(names[axis])}" for axis in names)
+
+    def _places(self, experiment: Experiment) -> Iterator[tuple[str, Method, str, int]]:
+        seeds = range(max(self.profile.seeds, experiment.seeds))
+        for block in experiment.blocks:
+            datasets = (
+                self.datasets() if self.profile.datasets else [*block.datasets, *self.folders]
+            )
             backbones = self.profile.backbones or block.backbones
-            yield replace(block, datasets=[*datasets, *self.folders], backbones=backbones)
+            yield from product(backbones, block.rows, datasets, seeds)
+
+    def _settings(self, experiment: Experiment, method: Method, dataset: str) -> dict[str, Any]:
+        """A run's parameters and head options, of which some may still be a `BestOf`."""
+        profile = self.profile
+        _refuse_place(experiment.settings | method.settings)
+        settings = profile.recipe | self._source(dataset)
+        # A probe would ignore a rate or a schedule, and give the same score for each.
+        named = set(experiment.settings).union(
+            *(row.settings for block in experiment.blocks for row in block.rows)
+        )
+        if (
+            named & {*GRADIENT_ONLY, "start_from"}
+            or profile.settings.get("freeze_backbone") is False
+        ):
+            settings["fit"] = "gradient"
+        settings |= experiment.settings | profile.settings | method.settings | {"dim": method.dim}
+        frozen_steps = settings.get("fit") != "probe" and settings.get("freeze_backbone")
+        if frozen_steps and profile.learning_rates and not settings.get("val_fraction"):
+            settings.setdefault("learning_rate", BestOf(*profile.learning_rates))
+        return settings
 
     def _cell(
-        self, experiment: str, dataset: str, backbone: str, method: Method, seed: int, block: Block
+        self, experiment: Experiment, backbone: str, method: Method, dataset: str, seed: int
     ) -> Cell:
-        source = self.source(dataset)
-        dim = method.dim and method.dim * self.profile.dim // PAPER_DIM
-        config = RunConfig(
-            backbone=backbone,
-            head=method.head,
-            head_options=method.options,
-            dim=dim,
-            seed=seed,
-            runs_dir=Path(self.runs_dir),
-            **block.settings | source.parameters,
-        )
-        return Cell(
-            experiment=experiment,
-            dataset=dataset,
-            backbone=backbone,
-            head=method.head,
-            options=method.options,
-            dim=dim,
-            paper_dim=method.dim,
-            seed=seed,
-            config=config,
-            data=source.data,
-            run_id=None if source.data is None else run_id(config, source.data),
-            missing=source.missing,
-        )
+        settings = self._settings(experiment, method, dataset)
+
+        def cell(chosen: dict[str, Any], **changes: Any) -> Cell:
+            given = settings | chosen | changes | {"backbone": backbone, "head": method.head}
+            paper_dim, config = self._config(given)
+            data, missing = self.load(dataset, given)
+            name = None if data is None else run_id(config, data)
+            facts = (experiment.name, dataset, method, paper_dim, config, data, missing, name)
+            return Cell(*facts, chosen=chosen)
+
+        choices = {name: value for name, value in settings.items() if isinstance(value, BestOf)}
+        if not choices:
+            return cell({}, seed=seed)
+        if settings.get("val_fraction"):
+            raise ValueError(
+                f"with val_fraction, the images that choose {', '.join(choices)} would also score "
+                "it; set one value for it, or leave val_fraction out"
+            )
+        trials = [
+            cell(dict(zip(choices, values, strict=True)), val_fraction=self.profile.held_out)
+            for values in product(*(choice.values for choice in choices.values()))
+        ]
+        if all(trial.done for trial in trials):
+            final = cell(max(trials, key=lambda trial: trial.result()["top1"]).chosen, seed=seed)
+        else:
+            final = replace(cell(trials[0].chosen, seed=seed), run_id=None, chosen={})
+        return replace(final, choices=choices, trials=trials)
+
+    def _config(self, settings: dict[str, Any]) -> tuple[int | None, RunConfig]:
+        """The declared width, and the run at this profile's width."""
+        head, declared = settings["head"], settings["dim"]
+        dim = declared = head_class(head).default_dim if declared == "auto" else declared
+        if isinstance(dim, int):
+            dim = max(1, dim * self.profile.dim // PAPER_DIM)
+            dim = min(dim, self.profile.widest.get(head, dim))
+            # On frozen features, a matrix wider than the backbone's channels holds nothing more.
+            if settings.get("freeze_backbone") or settings.get("fit") == "probe":
+                dim = min(dim, trunk(settings["backbone"], 224).channels)
+        parameters = {k: v for k, v in settings.items() if k in RunConfig.model_fields}
+        options = {k: v for k, v in settings.items() if k not in parameters}
+        if unknown := sorted(options.keys() & self.profile.settings.keys()):
+            raise ValueError(
+                f"06_train has no parameter {unknown[0]!r}; docs/training.md lists its parameters"
+            )
+        options |= parameters.get("head_options", {})
+        parameters |= {"head_options": options, "dim": dim, "runs_dir": self.runs_dir}
+        return declared, RunConfig(**parameters)
+
+
+def _refuse_place(settings: Mapping[str, Any], *others: str) -> None:
+    if taken := sorted(settings.keys() & {*_PLACE, *others}):
+        raise ValueError(f"the grid sets {', '.join(taken)} itself; see docs/reproduce.md")
 
 
 def _name(folder: Path) -> str:

@@ -1,15 +1,14 @@
-"""Profiles: what stands in for the papers' datasets, backbones, widths and recipe."""
+"""Profiles say what stands in for an experiment's datasets, backbones, widths and recipe."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from spdlib.grid.experiments import BOTH, FOUR, PAPER_DIM, SEVEN
+from spdlib.datasets import OFFICIAL
 
-MAIN_HEADS = ["gap", "isqrt_cov", "precision", "isice"]
-
-_AXES = {"dataset", "data_root", "backbone", "head", "head_options", "dim", "seed", "runs_dir"}
+#: The width at which the papers pool, unless they state another.
+PAPER_DIM = 256
 
 
 class Profile(BaseModel):
@@ -18,34 +17,36 @@ class Profile(BaseModel):
     name: str
     #: What a table or figure says about the runs behind it.
     description: str
-    #: Every experiment runs on those of these datasets that are found. Empty: on its own.
+    #: If any are listed, those that are found replace every experiment's own datasets.
     datasets: list[str] = []
-    #: Every experiment runs on these backbones. Empty: on its own.
+    #: If any are listed, they replace every experiment's own backbones.
     backbones: list[str] = []
-    #: What stands in for the papers' width of 256; their other widths scale with it.
+    #: The width that stands in for 256. Other widths scale with it.
     dim: Annotated[int, Field(gt=0, multiple_of=32)] = PAPER_DIM
+    #: The largest width for each head that is too slow at the others.
+    widest: dict[str, PositiveInt] = {}
     seeds: PositiveInt = 1
-    #: "findings" compares heads seed by seed, so it needs several.
-    findings_seeds: PositiveInt = 5
     #: Parameters of 06_train for every run, and for the runs on one dataset.
-    settings: dict[str, Any] = {}
+    recipe: dict[str, Any] = {}
     dataset_settings: dict[str, dict[str, Any]] = {}
-    #: What runs unless more is asked for, as in `Grid.select`. Empty: everything.
-    core: dict[str, list[str]] = {}
+    #: A run that takes gradient steps on a frozen backbone uses the best of these rates.
+    learning_rates: list[float] = []
+    #: The share of the training images on which a setting is chosen.
+    held_out: Annotated[float, Field(gt=0, lt=1)] = 0.25
+    #: The dataset or backbone whose published numbers are shown beside one that has none.
+    stands_for: dict[str, str] = {"demo": "birds", "resnet18": "resnet50"}
 
-    #: A user's image folders, which join every experiment as datasets.
+    # The remaining fields are the user's, and come from the Makefile's variables.
+    #: Parameters of 06_train that replace those of the recipe and of each experiment.
+    settings: dict[str, Any] = {}
+    #: Image folders that join every experiment as datasets.
     folders: list[Path] = []
-    #: A user's heads, as "my_file.py:MyHead", which join the main table.
+    #: Heads named as "my_file.py:MyHead", for a notebook to add to its experiment.
     own_heads: list[str] = []
-    #: Dataset -> the classes to keep.
+    #: The classes to keep, for each dataset that is not used whole.
     classes: dict[str, list[str]] = {}
-
-    @field_validator("settings")
-    @classmethod
-    def _leave_the_axes(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        if taken := sorted(settings.keys() & _AXES):
-            raise ValueError(f"the grid sets {', '.join(taken)} itself; see docs/reproduce.md")
-        return settings
+    #: What was asked for by name. Nothing else runs, and nothing else is shown as "not run".
+    only: dict[Literal["tables", "datasets", "backbones", "heads"], list[str]] = {}
 
 
 PROFILES = {
@@ -53,43 +54,33 @@ PROFILES = {
     for profile in [
         Profile(
             name="demo",
-            description="built-in image patches, a frozen backbone, narrow heads, a short schedule",
+            description="built-in image patches and a frozen backbone",
             datasets=["demo"],
             backbones=["resnet18"],
             dim=32,
-            settings={"freeze_backbone": True, "epochs": 8},
+            recipe={"fit": "probe", "freeze_backbone": True, "epochs": 4},
+            learning_rates=[3e-3, 3e-2],
         ),
         Profile(
             name="quick",
-            description="real images, a frozen backbone, narrow heads, a short schedule",
-            datasets=[*SEVEN, "imagenet100"],
+            description="real images and a frozen backbone",
+            datasets=list(OFFICIAL),
             backbones=["resnet18"],
-            dim=32,
-            settings={"freeze_backbone": True, "image_size": 224, "epochs": 10},
-            core={
-                "tables": ["main", "cost", "heat_maps", "findings"],
-                "heads": [*MAIN_HEADS, "sice"],
-            },
+            widest={"sice": 128},
+            recipe={"fit": "probe", "freeze_backbone": True, "image_size": 224, "epochs": 10},
+            learning_rates=[1e-4, 1e-3, 1e-2],
         ),
         Profile(
             name="paper",
             description="the papers' datasets and recipe, trained end to end",
             dataset_settings={"dtd": {"protocol": "paper"}},
-            core={
-                "tables": ["main", "redro"],
-                "datasets": FOUR,
-                "backbones": BOTH,
-                "heads": [*MAIN_HEADS, "deepcov", "mpn_cov"],
-            },
         ),
     ]
 }
 
 
 def get_profile(name: str, **overrides: Any) -> Profile:
-    """The profile `name` with some fields replaced. `settings` are added to its own."""
+    """The profile `name`, with `overrides` in the place of its fields."""
     if name not in PROFILES:
         raise ValueError(f"unknown profile {name!r}; choose from {', '.join(PROFILES)}")
-    fields = PROFILES[name].model_dump()
-    settings = fields["settings"] | overrides.get("settings", {})
-    return Profile(**fields | overrides | {"settings": settings})
+    return Profile(**PROFILES[name].model_dump() | overrides)

@@ -23,7 +23,7 @@ class Job(submitit.helpers.Checkpointable):
         signal.signal(signal.SIGTERM, _wait_to_be_killed)
         try:
             with run.claim().acquire(timeout=0), closing(Worker({}, processes)) as worker:
-                return None if run.done else worker.execute(run)
+                return None if run.done else worker.train(run)
         except Timeout:
             return "another worker has this run"  # waiting for it would waste the allocation
 

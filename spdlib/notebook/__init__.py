@@ -18,7 +18,7 @@ def check_parameters() -> None:
     A parameter whose default is a literal bool, int or float is converted to that type, so that
     `-p amp false` is False and `-p seed many` is an error. papermill does none of this.
     """
-    if Path.cwd().name == "notebooks" and not Path("notebooks").is_dir():
+    if Path.cwd().name in ("notebooks", "examples") and not Path("notebooks").is_dir():
         os.chdir("..")
     shell = get_ipython()
     cells = shell.user_ns["In"] if shell else []
@@ -47,7 +47,7 @@ def _assignments(cell: str) -> dict[str, ast.expr | None]:
     found: dict[str, ast.expr | None] = {}
     for statement in ast.parse(cell).body:
         if isinstance(statement, ast.Assign):
-            found[ast.unparse(statement.targets[0])] = statement.value
+            found |= dict.fromkeys(map(ast.unparse, statement.targets), statement.value)
         elif isinstance(statement, ast.AnnAssign):
             found[ast.unparse(statement.target)] = statement.value
     return found

@@ -10,15 +10,8 @@ from matplotlib.lines import Line2D
 
 from spdlib.grid import Grid
 from spdlib.report.figures import literal, save_figure
-from spdlib.report.names import (
-    CONTROL,
-    HEADS,
-    backbone_label,
-    dataset_label,
-    head_colour,
-    head_label,
-)
-from spdlib.report.results import METHOD, SCORES, setting_notes
+from spdlib.report.names import backbone_label, dataset_label, head_colour
+from spdlib.report.results import METHOD, method_notes, setting_notes
 from spdlib.report.tables import Table, save_table
 
 NOT_RUN = "not run"
@@ -30,27 +23,19 @@ def number(value: float, form: str = ".1f", absent: str = "") -> str:
 
 
 def over_seeds(results: pd.DataFrame, score: str = "top1") -> pd.DataFrame:
-    """One row for each method and dataset, in the tables' order: mean, std, seeds and paper."""
+    """A row for each method and dataset, grouped by backbone and otherwise in declared order."""
     summary = results.groupby([*METHOD, "dataset"], sort=False, as_index=False).agg(
         mean=(score, "mean"),
         std=(score, "std"),
         seeds=(score, "count"),
+        chosen=("chosen", "first"),
         paper=(f"paper_{score}", "first"),
         quoted=("quoted", "any"),
         comparable=("comparable", "all"),
         paper_dataset=("paper_dataset", "first"),
     )
-    # A user's own heads come last among those of their backbone.
-    orders = {
-        "backbone": list(results.backbone.unique()),
-        "head": list(dict.fromkeys([*HEADS, *results["head"]])),
-    }
-    return summary.sort_values(
-        ["backbone", "head", "dim"],
-        key=lambda column: (
-            column.map(orders[column.name].index) if column.name in orders else column
-        ),
-    )
+    position = list(results.backbone.unique()).index
+    return summary.sort_values("backbone", key=lambda names: names.map(position), kind="stable")
 
 
 def side_by_side(results: pd.DataFrame, score: str = "top1", digits: int = 1) -> pd.DataFrame:
@@ -60,7 +45,7 @@ def side_by_side(results: pd.DataFrame, score: str = "top1", digits: int = 1) ->
     form = f".{digits}f"
     columns = {
         ("Backbone", ""): methods.backbone.map(backbone_label),
-        ("Head", ""): methods["head"],
+        ("Head", ""): methods.label,
         ("Options", ""): methods.options,
         ("d", ""): methods.dim.map(lambda dim: str(dim or "–")),
     }
@@ -70,6 +55,7 @@ def side_by_side(results: pd.DataFrame, score: str = "top1", digits: int = 1) ->
         columns[label, "±"] = rows["std"].apply(number, args=(form,))
         if summary.seeds[summary.seeds > 0].nunique() > 1:
             columns[label, "seeds"] = rows.seeds.where(rows.seeds > 0).apply(number, args=(".0f",))
+        columns[label, "chosen"] = rows.chosen
         if rows.paper.notna().any():
             marks = rows.quoted.map({True: "†", False: ""})
             marks += (rows.paper.notna() & ~rows.comparable).map({True: "*", False: ""})
@@ -89,7 +75,11 @@ def comparison_notes(results: pd.DataFrame, score: str = "top1") -> list[str]:
     published = results[results[f"paper_{score}"].notna()]
     notes = []
     if seeds == [1]:
-        notes.append("One seed, so no spread: small differences may be chance.")
+        fewest = min(len(cell.data.test) for cell in results.cell.dropna() if cell.done)
+        notes.append(
+            "One run each. Small differences may be chance: other test images could move a score "
+            f"by up to {98 / fewest**0.5:.1f} points (95%)."
+        )
     elif seeds:
         counts = " or ".join(map(str, seeds))
         notes.append(f"Ours is the mean over {counts} seeds, and ± their standard deviation.")
@@ -109,11 +99,8 @@ def comparison_notes(results: pd.DataFrame, score: str = "top1") -> list[str]:
         )
     if published.quoted.any():
         notes.append("† Quoted by the slides from another paper, with that paper's recipe.")
-    if CONTROL in set(results["head"]):
-        notes.append(
-            f"{head_label(CONTROL)} is our control: the precision matrix, normalised as in iSICE, "
-            "with no step towards sparsity."
-        )
+    if waiting := [cell for cell in results.cell.dropna() if not (cell.done or cell.missing)]:
+        notes.append(f"TABLES={waiting[0].experiment} makes the runs that this table lacks.")
     return notes
 
 
@@ -129,13 +116,14 @@ def save_comparison(
     notes: Iterable[str] = (),
 ) -> Table:
     """Save `side_by_side` with all that must be said about it."""
+    notes = [*notes, *comparison_notes(results, score), *setting_notes(grid, results)]
     return save_table(
         side_by_side(results, score, digits),
         name,
         grid.profile.name,
         figures_dir,
-        caption=f"{caption} Top-{score[-1]} accuracy (%) after the last epoch.",
-        notes=[*notes, *comparison_notes(results, score), *setting_notes(grid, results)],
+        caption=f"{caption} Top-{score[-1]} accuracy (%) {_scored(results)}.",
+        notes=[*notes, *method_notes(grid, results)],
     )
 
 
@@ -147,7 +135,7 @@ def plot_comparison(
     fig = _dot_plot(finished) if len(finished) else placeholder("No run has finished.")
     backbones = ", ".join(finished.backbone.map(backbone_label).unique())
     fig.suptitle(literal(f"{title} ({backbones})") if finished.backbone.nunique() == 1 else title)
-    note = " ".join(setting_notes(grid, finished if len(finished) else results))
+    note = " ".join(setting_notes(grid, finished if len(finished) else results, False))
     save_figure(fig, name, grid.profile.name, figures_dir, note=note)
     plt.show()
 
@@ -158,6 +146,12 @@ def placeholder(text: str) -> Figure:
     ax.text(0.5, 0.5, text, ha="center", va="center")
     ax.set_axis_off()
     return fig
+
+
+def _scored(results: pd.DataFrame) -> str:
+    words = {"probe": "of the probe", "gradient": "after the last epoch"}
+    fits = dict.fromkeys(words[cell.config.fit] for cell in results.cell.dropna())
+    return ", or ".join(fits) or "of each run"
 
 
 def _dot_plot(finished: pd.DataFrame) -> Figure:
@@ -180,11 +174,11 @@ def _dot_plot(finished: pd.DataFrame) -> Figure:
         ax.set(
             xlim=(low - margin, min(high + margin, 100.5)), title=literal(dataset_label(dataset))
         )
-        ax.set_xlabel(f"Top-1 (%), {SCORES['top1']}")
+        ax.set_xlabel("Top-1 (%)")
     labels = [
         [
             backbone_label(method.backbone) if methods.backbone.nunique() > 1 else "",
-            head_label(method.head),
+            method.label,
             method.options,
             f"d = {method.dim}" if method.dim and len(set(methods.dim) - {0}) > 1 else "",
         ]

@@ -1,90 +1,80 @@
-"""What heads, datasets and backbones are called in tables and figures, and each head's colour."""
+"""What heads, datasets, backbones and settings are called in tables and figures."""
 
+import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-#: Stands for `isice` with `iterations=0`, the normalised precision matrix, where a name is taken.
-CONTROL = "isice_0"
+from spdlib.grid import CONTROL, BestOf, head_and_options
 
-# In the order of the tables' rows. The main heads have Okabe and Ito's colours, which stay apart
-# under every kind of colour blindness. No twenty colours do: figures also name the other heads.
-HEADS = {
-    "gap": ("GAP", "#555555"),
-    "netvlad": ("NetVLAD", "#999933"),
-    "netfv": ("NetFV", "#DDCC77"),
-    "bcnn": ("BCNN", "#882255"),
-    "cbp": ("CBP", "#CC6677"),
-    "lrbp": ("LRBP", "#EE99AA"),
-    "kp": ("KP", "#AA4499"),
-    "hihca": ("HIHCA", "#663333"),
-    "improved_bcnn": ("Improved BCNN", "#997700"),
-    "smso": ("SMSO", "#225555"),
-    "mpn_cov": ("MPN-COV", "#56B4E9"),
-    "deepcov": ("DeepCOV", "#332288"),
-    "deepkspd": ("DeepKSPD", "#44AA99"),
-    "run": ("RUN", "#225522"),
-    "fcbn": ("FCBN", "#AAAA00"),
-    "tkpf": ("TKPF", "#8877CC"),
-    "isqrt_cov": ("iSQRT-COV", "#0072B2"),
-    "precision": ("Precision", "#009E73"),
-    "sice": ("SICE", "#CC79A7"),
-    CONTROL: ("iSICE, 0 iterations", "#E69F00"),
-    "isice": ("iSICE", "#D55E00"),
+# Okabe and Ito's colours, which stay apart under every kind of colour blindness. No twenty colours
+# do, so the other heads share a few darker ones, and figures name them too.
+_COLOURS = {
+    "gap": "#555555",
+    "mpn_cov": "#56B4E9",
+    "isqrt_cov": "#0072B2",
+    "precision": "#009E73",
+    "sice": "#CC79A7",
+    CONTROL: "#E69F00",
+    "isice": "#D55E00",
 }
-_OWN_COLOURS = ["#000000", "#6B3FA0", "#7F4F24", "#003F5C"]
+_OTHER_COLOURS = ["#332288", "#882255", "#999933", "#225555", "#AA4499", "#7F4F24", "#000000"]
 
-DATASETS = {
-    "demo": "Demo",
-    "mit": "MIT",
-    "aircraft": "Aircraft",
-    "birds": "Birds",
-    "cars": "Cars",
-    "dtd": "DTD",
-    "inaturalist": "iNaturalist",
-    "mini_imagenet": "mini-ImageNet",
-    "imagenet100": "ImageNet100",
+# timm's names for the papers' backbones, and how the papers write them.
+_BACKBONES = {
+    r"vgg(\d+)_bn": r"VGG-\1",
+    r"resnet(\d+)": r"ResNet-\1",
+    r"resnext101_32x8d": "ResNeXt-101",
+    r"convnext_tiny": "ConvNeXt-T",
+    r"swin_tiny_patch4_window7_224": "Swin-T",
+    r"swin_base_patch4_window7_224": "Swin-B",
 }
-BACKBONES = {
-    "vgg16_bn": "VGG-16",
-    "vgg19_bn": "VGG-19",
-    "resnet18": "ResNet-18",
-    "resnet50": "ResNet-50",
-    "resnet101": "ResNet-101",
-    "resnext101_32x8d": "ResNeXt-101",
-    "convnext_tiny": "ConvNeXt-T",
-    "swin_tiny_patch4_window7_224": "Swin-T",
-    "swin_base_patch4_window7_224": "Swin-B",
-}
-_SYMBOLS = {"sparsity": "λ", "step_size": "η", "redro": "k"}
+_SYMBOLS = {"sparsity": "λ", "step_size": "η", "redro": "k", "dim": "d"}
 
 
 def head_label(head: str) -> str:
-    """The papers' name for a head; a user's own keeps its name, without the file's folder."""
-    return HEADS[head][0] if head in HEADS else Path(head).name
+    """A registered head's label. For "my_file.py:MyHead", which is not executed, that name."""
+    from spdlib.heads import head_class, list_heads
+
+    name, options = head_and_options(head)
+    if name not in list_heads():
+        return Path(head).name if ".py:" in head else head
+    return ", ".join([head_class(name).label, *(f"{n} {what}" for what, n in options.items())])
 
 
 def head_colour(head: str) -> str:
     """The colour that `head` has in every figure."""
-    if head in HEADS:
-        return HEADS[head][1]
-    return _OWN_COLOURS[zlib.crc32(head_label(head).encode()) % len(_OWN_COLOURS)]
+    other = _OTHER_COLOURS[zlib.crc32(Path(head).name.encode()) % len(_OTHER_COLOURS)]
+    return _COLOURS.get(head, other)
 
 
 def dataset_label(dataset: str) -> str:
-    return DATASETS.get(dataset, dataset)
+    """A dataset's label, or the name of a user's folder."""
+    from spdlib.datasets import DATASETS
+
+    return DATASETS[dataset].label if dataset in DATASETS else dataset
 
 
 def backbone_label(backbone: str) -> str:
-    return BACKBONES.get(backbone, backbone)
+    for pattern, label in _BACKBONES.items():
+        if match := re.fullmatch(pattern, backbone):
+            return match.expand(label)
+    return backbone
 
 
 def options_label(options: Mapping[str, object]) -> str:
-    """A head's options in the papers' symbols, as in "λ = 0.01, modulators"."""
+    """Settings in words and in the papers' symbols, as in "λ = 0.01, learning rate chosen"."""
     words = []
-    for name, value in options.items():
-        text = f"{value:g}" if isinstance(value, float) else value
-        words.append(name if value is True else f"{_SYMBOLS.get(name, name)} = {text}")
+    for option, value in options.items():
+        name = _SYMBOLS.get(option, option.replace("_", " "))
+        if option == "head_options" and isinstance(value, Mapping):
+            words.append(options_label(value))
+        elif isinstance(value, BestOf):
+            words.append(f"{name} chosen")
+        elif isinstance(value, float):
+            words.append(f"{name} = {value:g}")
+        else:
+            words.append(name if value is True else f"{name} = {value}")
     return ", ".join(words)
 
 

@@ -1,16 +1,17 @@
 """Gather an experiment's results, the papers' numbers for them, and what a reader must be told."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from spdlib.grid import Grid
-from spdlib.grid.experiments import PAPER_DIM, RESNET
-from spdlib.heads import head_settings, list_heads
-from spdlib.report.names import CONTROL, backbone_label, dataset_label, options_label
-from spdlib.saved import read_result
+from spdlib.grid import CONTROL, Cell, Experiment, Grid
+from spdlib.grid.profiles import PAPER_DIM
+from spdlib.heads import head_class, head_settings, list_heads
+from spdlib.report.names import backbone_label, dataset_label, head_label, options_label
+from spdlib.store import read_result
 from spdlib.training.config import Recipe, RunConfig
 
 #: Relative to the workbook's root, which is where a notebook runs.
@@ -24,50 +25,58 @@ SCORES = {
     "top5": "top-5, last epoch",
 }
 #: The columns that tell one row of a table from another.
-METHOD = ["backbone", "head", "options", "dim", "paper_dim"]
+METHOD = ["backbone", "head", "label", "options", "dim", "paper_dim"]
 
 
 def read_published(name: str) -> pd.DataFrame:
     return pd.read_csv(PUBLISHED / f"{name}.csv")
 
 
-def load_results(grid: Grid, experiment: str) -> pd.DataFrame:
-    """One row for each cell of `experiment`, with NaN for the `SCORES` of one that has not run.
+def load_results(grid: Grid, experiment: Experiment | str) -> pd.DataFrame:
+    """A row for each cell of `experiment` that has finished or was asked for.
 
-    `paper_top1` and `paper_top5` are the published numbers of `paper_dataset` and `paper_backbone`.
-    `comparable` says whether the cell repeats that experiment; if not, it only stands in for it.
+    The `SCORES` of a cell that has not run are NaN. `paper_top1` and `paper_top5` are the numbers
+    published for `paper_dataset` and `paper_backbone`, in the table of the experiment's name.
+    `comparable` says whether the cell repeats that experiment, or only stands in for it.
     """
-    published = read_published("accuracy").query("table == @experiment")
+    cells = [c for c in grid.cells(experiment) if c.done or c.is_among(grid.profile.only)]
+    published = read_published("accuracy")
+    published = published[published.table.isin({cell.experiment for cell in cells})]
     numbers: dict[tuple, dict[str, Any]] = {}
     for row in published.fillna({"dim": PAPER_DIM, "sparsity": 0}).itertuples():
         options = options_label({"sparsity": row.sparsity} if row.sparsity else {})
         entry = numbers.setdefault((row.dataset, row.backbone, row.head, options, row.dim), {})
         entry |= {f"paper_{row.metric}": row.value, "quoted": row.origin == "quoted"}
     sizes = read_published("datasets").query("paper == 'isice'").set_index("dataset").train
-    demo_stands_for = "imagenet100" if experiment == "imagenet100" else "birds"
+    stands_for, labels = grid.profile.stands_for, _labels(cells)
 
     rows = []
-    for cell in grid.cells(experiment):
-        is_control = (cell.head, cell.options) == ("isice", {"iterations": 0})
-        head, options = (CONTROL, "") if is_control else (cell.head, options_label(cell.options))
-        dataset = demo_stands_for if cell.config.dataset == "demo" else cell.config.dataset
-        backbone = RESNET if cell.backbone == "resnet18" else cell.backbone
+    for cell in cells:
+        head = cell.method.name
+        options = "" if head == CONTROL else options_label(cell.method.settings)
+        dataset = stands_for.get(cell.config.dataset, cell.config.dataset)
+        if dataset != cell.config.dataset and published.dataset.nunique() == 1:
+            dataset = published.dataset.iloc[0]
+        backbone = stands_for.get(cell.backbone, cell.backbone)
         # The slides' splits differ from the official ones by a few images; a sample by far more.
         whole = dataset in sizes and (
             cell.data is None
             or (not cell.data.is_sample and abs(len(cell.data.train) / sizes[dataset] - 1) < 0.03)
         )
         same = (dataset, backbone, cell.paper_dim) == (cell.dataset, cell.backbone, cell.dim)
-        result = cell.result() or {}
+        result = cell.result()
         rows.append(
             {
                 "dataset": cell.dataset,
-                "backbone": cell.backbone,
+                # A tag names pretrained weights.
+                "backbone": cell.backbone if cell.config.pretrained else _untagged(cell.backbone),
                 "head": head,
+                "label": labels[head],
                 "options": options,
                 "dim": cell.dim or 0,
                 "paper_dim": cell.paper_dim or 0,
                 "seed": cell.seed,
+                "chosen": options_label(cell.chosen),
                 **{score: result.get(score) for score in SCORES},
                 "paper_dataset": dataset,
                 "paper_backbone": backbone,
@@ -79,18 +88,18 @@ def load_results(grid: Grid, experiment: str) -> pd.DataFrame:
         )
     types = dict.fromkeys([*SCORES, "paper_top1", "paper_top5"], float)
     types |= {"quoted": bool, "comparable": bool}
-    coordinates = ["dataset", *METHOD, "seed", "paper_dataset", "paper_backbone"]
+    coordinates = ["dataset", *METHOD, "seed", "chosen", "paper_dataset", "paper_backbone"]
     return pd.DataFrame(rows, columns=[*coordinates, *types, "cell"]).astype(types)
 
 
-def across_sparsities(results: pd.DataFrame) -> pd.DataFrame:
-    """iSICE's mean and std across λ in the sparsity experiment, for each dataset and backbone.
+def across_options(results: pd.DataFrame) -> pd.DataFrame:
+    """The mean and std of top-1 across the rows of a sweep, for each dataset and backbone.
 
-    Seeds are averaged first, and `seed_std` is their pooled std. Both summaries are NaN until
-    every λ has finished.
+    Seeds are averaged first, and `seed_std` is their pooled std. The mean and the std are NaN
+    until every row has finished.
     """
     keys = ["dataset", "backbone", "paper_dataset", "paper_backbone"]
-    runs = results[results["head"] == "isice"].groupby([*keys, "options"], sort=False)
+    runs = results.groupby([*keys, "options"], sort=False)
     each = runs.agg(top1=("top1", "mean"), var=("top1", "var"), comparable=("comparable", "all"))
     summary = each.groupby(keys, sort=False).agg(
         values=("top1", "size"),
@@ -100,68 +109,58 @@ def across_sparsities(results: pd.DataFrame) -> pd.DataFrame:
         seed_std=("var", lambda variances: variances.mean() ** 0.5),
         comparable=("comparable", "all"),
     )
-    printed = read_published("accuracy_summaries").query("table == 'sparsity'")
-    printed = printed.pivot(index=["dataset", "backbone"], columns="statistic", values="value")
-    printed = printed.rename(columns=lambda statistic: f"paper_{statistic.split()[0]}")
-    return summary.reset_index().join(printed, on=keys[2:])
+    return summary.reset_index()
 
 
 def follows_recipe(config: RunConfig) -> bool:
     """Whether a run is trained as published: end to end, from pretrained weights, in full."""
     unset = dict.fromkeys(field.name for field in fields(Recipe))
     changed = config.freeze_backbone or config.freeze_batch_norm or config.val_fraction
+    from_start = config.fit == "gradient" and not config.start_from
     recipe = config.model_copy(update=unset).recipe
-    return config.pretrained and not changed and config.recipe == recipe
+    return config.pretrained and from_start and not changed and config.recipe == recipe
 
 
-def setting_notes(grid: Grid, results: pd.DataFrame) -> list[str]:
-    """What the profile is, and for each dataset: sample or not, protocol and schedule."""
-    notes = [f"Setting: {grid.profile.description}."]
-    if results.empty:
-        notes.append("None of this profile's datasets was found.")
-    missing = []
-    for dataset, cells in results.dropna(subset="cell").groupby("dataset", sort=False).cell:
-        label, data = dataset_label(str(dataset)), cells.iloc[0].data
-        if data is None:
-            missing.append(label)
-            continue
-        facts = vars(data) | {"n_train": len(data.train), "n_test": len(data.test)}
-        schedules = dict.fromkeys(
-            _schedule_words(vars(cell.config) | vars(cell.config.recipe))
-            + ("" if follows_recipe(cell.config) else " (not the published recipe)")
-            for cell in cells
-        )
-        notes.append(f"{label}: {_data_words(facts)} Runs: {'; '.join(schedules)}.")
-    for cell in results.cell.dropna():
-        notes += _option_caveats(cell.options)
-    notes += [f"Not found: {', '.join(missing)}."] if missing else []
+def setting_notes(grid: Grid, results: pd.DataFrame, name_classes: bool = True) -> list[str]:
+    """What the profile is, how the runs were fitted, and which images each dataset has."""
+    if not grid.datasets():
+        return ["None of this profile's datasets was found."]
+    cells = list(results.cell.dropna())
+    if not cells:
+        return ["None of these runs was asked for, and none has finished."]
+    fits = dict.fromkeys(
+        _fit_words(vars(cell.config) | vars(cell.config.recipe))
+        + ("" if follows_recipe(cell.config) else " (not the published recipe)")
+        for cell in cells
+    )
+    notes = [f"Setting: {grid.profile.description}.", f"Fit: {'; '.join(fits)}."]
+    if grid.profile.settings:
+        notes.append(f"Set for every run: {options_label(grid.profile.settings)}.")
+    for cell in cells:
+        if data := cell.data:
+            facts = vars(data) | {"n_train": len(data.train), "n_test": len(data.test)}
+            notes.append(f"{dataset_label(cell.dataset)}: {_data_words(facts, name_classes)}")
+    if missing := dict.fromkeys(dataset_label(cell.dataset) for cell in cells if cell.missing):
+        notes.append(f"Not found: {', '.join(missing)}.")
     return list(dict.fromkeys(notes))
 
 
-def _option_caveats(options: dict[str, Any]) -> list[str]:
-    """Like a head's caveat, for the options that are our reading of incomplete sources."""
-    caveats = []
-    if options.get("redro", 1) > 1:
-        caveats.append("ReDro: new groups for each batch, and the rule for evaluation, are ours.")
-    if options.get("modulate", "none") != "none":
-        caveats.append("Modulators: our reading of the authors' early code, not of their paper.")
-    return caveats
-
-
-def _data_words(result: dict[str, Any]) -> str:
-    names = result["classes"]
-    classes = f"{len(names):,} classes"
-    if result["is_sample"]:
-        classes = f"a sample of {classes} ({', '.join(names[:50])}{', …' * (len(names) > 50)})"
-    images = f"{result['n_train']:,} training and {result['n_test']:,} test images"
-    return f"{classes}, {images}. Protocol: {result['protocol']}."
-
-
-def _schedule_words(config: dict[str, Any]) -> str:
-    words = ["frozen backbone" if config["freeze_backbone"] else "end to end"]
-    words += [] if config["pretrained"] else ["random initial weights"]
-    words += [f"{config['epochs']} epoch{'s' * (config['epochs'] > 1)}"]
-    return ", ".join([*words, f"{config['image_size']} px"])
+def method_notes(grid: Grid, results: pd.DataFrame) -> list[str]:
+    """How settings were chosen, and what in the heads shown is our reading of their sources."""
+    cells = list(results.cell.dropna())
+    notes = [
+        f"Chosen: {name.replace('_', ' ')} is the best of {', '.join(map(str, choice.values))} "
+        f"on a held-out {grid.profile.held_out:.0%} of the training images, never on test images."
+        for cell in cells
+        for name, choice in cell.choices.items()
+    ]
+    if CONTROL in set(results["head"]):
+        notes.append(
+            f"{head_label(CONTROL)} is our control: the precision matrix, normalised as in iSICE, "
+            "with no step towards sparsity."
+        )
+    notes += [note for cell in cells for note in head_class(cell.head).footnotes(cell.options)]
+    return list(dict.fromkeys(notes))
 
 
 def other_runs(grid: Grid) -> tuple[pd.DataFrame, list[str]]:
@@ -172,7 +171,9 @@ def other_runs(grid: Grid) -> tuple[pd.DataFrame, list[str]]:
         # Not through RunConfig, which would execute the file of a user's head.
         config = result["config"]
         head, options = config["head"], config["head_options"]
-        defaults = head_settings(head)[1] if head in list_heads() else {}
+        if head in list_heads():
+            notes += head_class(head).footnotes(options)
+            options = {k: v for k, v in options.items() if v != head_settings(head)[1].get(k)}
         name = config["dataset"]
         dataset = (
             Path(config["data_root"] or name).name if name == "folder" else dataset_label(name)
@@ -180,13 +181,11 @@ def other_runs(grid: Grid) -> tuple[pd.DataFrame, list[str]]:
         rows.append(
             {
                 "Dataset": dataset,
-                "Backbone": backbone_label(config["backbone"].partition(".")[0]),
+                "Backbone": backbone_label(_untagged(config["backbone"])),
                 "Head": head,
-                "Options": options_label(
-                    {k: v for k, v in options.items() if v != defaults.get(k)}
-                ),
+                "Options": options_label(options),
                 "d": config["dim"] or "–",
-                "Training": _schedule_words(config),
+                "Training": _fit_words(config),
                 "Seed": config["seed"],
                 "Scored on": "held out" if config["val_fraction"] else "test",
                 "top-1": f"{result['top1']:.1f}",
@@ -194,5 +193,43 @@ def other_runs(grid: Grid) -> tuple[pd.DataFrame, list[str]]:
                 "Run": folder.name.rpartition("-")[2],
             }
         )
-        notes += [f"{dataset}: {_data_words(result)}", *_option_caveats(options)]
+        notes.append(f"{dataset}: {_data_words(result)}")
     return pd.DataFrame(rows), notes or ["There are none."]
+
+
+def _labels(cells: list[Cell]) -> dict[str, str]:
+    """Each method's label. Heads that share a label are told apart by their names."""
+    labels = {
+        cell.method.name: head_label(CONTROL)
+        if cell.method.name == CONTROL
+        else head_class(cell.head).label
+        for cell in cells
+    }
+    taken = list(labels.values())
+    return {
+        name: f"{label} ({name})" if taken.count(label) > 1 else label
+        for name, label in labels.items()
+    }
+
+
+def _untagged(backbone: str) -> str:
+    return backbone.partition(".")[0]
+
+
+def _data_words(facts: Mapping[str, Any], name_classes: bool = True) -> str:
+    names = facts["classes"]
+    classes = f"{'a sample of ' * facts['is_sample']}{len(names):,} classes"
+    if facts["is_sample"] and name_classes:
+        classes += f" ({', '.join(names[:50])}{', …' * (len(names) > 50)})"
+    images = f"{facts['n_train']:,} training and {facts['n_test']:,} test images"
+    return f"{classes}, {images}. Protocol: {facts['protocol']}."
+
+
+def _fit_words(config: Mapping[str, Any]) -> str:
+    if config.get("fit") == "probe":
+        words = ["the probe, solved in closed form on a frozen backbone"]
+    else:
+        where = "on a frozen backbone" if config["freeze_backbone"] else "end to end"
+        words = [f"gradient steps {where}, {config['epochs']} epoch{'s' * (config['epochs'] > 1)}"]
+    words += [] if config["pretrained"] else ["random initial weights"]
+    return ", ".join([*words, f"{config['image_size']} px"])

@@ -3,20 +3,21 @@
 import html
 import math
 import re
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pandas.io.formats.style import Styler
 from pylatexenc.latexencode import unicode_to_latex
 
-from spdlib.report.names import CONTROL, HEADS, head_label, output_stem
+from spdlib.grid import head_and_options
+from spdlib.report.names import head_label, output_stem
 
 _ROWS_PER_PAGE = 40
 _GROUPS_PER_PAGE = 4
-_MARKDOWN_COLUMNS = {"number": " ---: |", "name": " :--- |", "prose": " :--- |"}
 _TEX_COLUMNS = {"number": "r", "name": "l", "prose": r"p{0.6\linewidth}"}
 _HTML_COLUMNS = {
     "number": "text-align: right",
@@ -34,11 +35,14 @@ class Table:
     notes: Sequence[str] = ()
 
     def markdown(self) -> str:
-        rows = [_flat_headings(self.cells), *self.cells.to_numpy().tolist()]
-        lines = ["| " + " | ".join(map(markdown_text, row)) + " |" for row in rows]
-        lines.insert(1, "|" + "".join(_MARKDOWN_COLUMNS[kind] for kind in self._kinds()))
+        cells = self.cells.map(markdown_text)
+        cells.columns = [markdown_text(heading) for heading in _flat_headings(cells)]
+        sides = ["right" if kind == "number" else "left" for kind in self._kinds()]
+        sides = sides if len(cells) else []
+        table = cells.to_markdown(index=False, disable_numparse=True, colalign=sides)
+        table = re.sub(r"(?<=[|:])-{4,}(?=:?\|)", "---", re.sub(" +", " ", table))  # no padding
         notes = "\n".join(f"- {markdown_text(note)}" for note in self.notes)
-        return "\n\n".join([markdown_text(self.caption), "\n".join(lines), notes]).strip() + "\n"
+        return "\n\n".join([markdown_text(self.caption), table, notes]).strip() + "\n"
 
     def latex(self) -> str:
         """As many floats as keep the type legible, with the notes under the last."""
@@ -58,25 +62,17 @@ class Table:
         return "\n".join(lines) + "\n"
 
     def _repr_html_(self) -> str:
-        centre = 'style="text-align: center"'
-        styles = [_HTML_COLUMNS[kind] for kind in self._kinds()]
-        rows = [
-            [f'<th colspan="{span}" {centre}>{html.escape(text)}</th>' for text, span in row]
-            for row in self._headings()
+        styles = [
+            {"selector": f"td.col{number}", "props": _HTML_COLUMNS[kind]}
+            for number, kind in enumerate(self._kinds())
         ]
-        rows += [
-            [
-                f'<td style="{style}">{html.escape(text)}</td>'
-                for text, style in zip(row, styles, strict=True)
-            ]
-            for row in self.cells.to_numpy()
-        ]
-        body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+        styles.append({"selector": "th", "props": "text-align: center"})
+        body = self._styler(html.escape).set_table_styles(styles).to_html()
         notes = "<br>".join(map(html.escape, self.notes))
         # The classes keep MathJax, versions 2 and 3, away from dollar signs.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.caption)}</p>'
-            f'<div style="overflow-x: auto; white-space: nowrap"><table>{body}</table></div>'
+            f'<div style="overflow-x: auto; white-space: nowrap">{body}</div>'
             f"<p><small>{notes}</small></p></div>"
         )
 
@@ -93,30 +89,16 @@ class Table:
         return [rows for panel in panels for rows in _chunks(panel, _ROWS_PER_PAGE)]
 
     def _tabular(self) -> str:
-        lines = [rf"\begin{{tabular}}{{{''.join(_TEX_COLUMNS[kind] for kind in self._kinds())}}}"]
-        lines.append(r"\toprule")
-        *groups, headings = self._headings()
-        for row in groups:
-            cells = [rf"\multicolumn{{{span}}}{{c}}{{{_latex(text)}}}" for text, span in row]
-            ends = accumulate(span for _, span in row)
-            rules = [
-                rf"\cmidrule(lr){{{end - span + 1}-{end}}}"
-                for (_, span), end in zip(row, ends, strict=True)
-                if headings[end - 1][0]
-            ]
-            lines.append(" & ".join(cells) + r" \\ " + "".join(rules))
-        lines.append("{}" + " & ".join(_latex(text) for text, _ in headings) + r" \\")
-        lines.append(r"\midrule")
-        # The braces keep a row's leading [ or * from being read as an option of the line break.
-        lines += ["{}" + " & ".join(map(_latex, row)) + r" \\" for row in self.cells.to_numpy()]
-        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+        columns = "".join(_TEX_COLUMNS[kind] for kind in self._kinds())
+        tabular = self._styler(_latex).to_latex(
+            column_format=columns, hrules=True, multicol_align="c"
+        )
+        return tabular.strip()
 
-    def _headings(self) -> list[list[tuple[str, int]]]:
-        """Each row of headings, as (text, how many columns it spans)."""
-        columns = self.cells.columns
-        *groups, last = (columns.get_level_values(level) for level in range(columns.nlevels))
-        spanning = [[(str(text), len(list(run))) for text, run in groupby(row)] for row in groups]
-        return [*spanning, [(str(text), 1) for text in last]]
+    def _styler(self, escape: Callable[[str], str]) -> Styler:
+        name = f"{zlib.crc32(self.cells.to_csv().encode()):x}"  # pandas would draw one at random
+        styler = Styler(self.cells.reset_index(drop=True), uuid=name, cell_ids=False).hide()
+        return styler.format(escape).format_index(lambda text: escape(str(text)), axis="columns")
 
     def _kinds(self) -> list[str]:
         """Whether each column holds numbers, names, or prose that needs line breaks."""
@@ -152,7 +134,7 @@ def save_table(
     heads = list(heads)
     for position, heading in enumerate(_flat_headings(frame)):
         if heading.lower() == "head":
-            heads += [head for head in frame.iloc[:, position] if head in HEADS]
+            heads += list(frame.iloc[:, position])
             frame.isetitem(position, frame.iloc[:, position].map(head_label))
     caption = f"{caption} Profile: {profile}.".strip()
     notes = list(dict.fromkeys(filter(None, [*notes, *caveats(heads)])))
@@ -171,15 +153,12 @@ def save_table(
 
 
 def caveats(heads: Iterable[str]) -> list[str]:
-    """A footnote for each of `heads` that is our reading of incomplete sources."""
-    names = ["isice" if head == CONTROL else head for head in dict.fromkeys(heads)]
-    if not names:
-        return []
+    """The footnotes of the registered ones among `heads`. A user's file is not executed."""
     from spdlib.heads import head_class, list_heads
 
-    # Only registered heads: to show a result must not execute the file that it names.
-    found = {name: head_class(name).caveat for name in names if name in list_heads()}
-    return [f"{head_label(name)}: {caveat}" for name, caveat in found.items() if caveat]
+    named = [head_and_options(head) for head in dict.fromkeys(heads)]
+    known = [(head, options) for head, options in named if head in list_heads()]
+    return [note for head, options in known for note in head_class(head).footnotes(options)]
 
 
 def markdown_text(text: str) -> str:
@@ -195,7 +174,8 @@ def _chunks(items: Any, size: int) -> list[Any]:
 
 def _latex(text: str) -> str:
     latex = unicode_to_latex(" ".join(text.split()), unknown_char_warning=False)
-    return re.sub("-(?=-)", "-{}", latex)  # Two hyphens would become a dash.
+    # Two hyphens would become a dash, and a row's leading [ or * an option of the line break.
+    return re.sub(r"(?<=-)(?=-)|^(?=[\[*])", "{}", latex)
 
 
 def _spreadsheet_text(value: object) -> object:
