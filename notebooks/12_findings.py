@@ -50,6 +50,8 @@ from spdlib.grid import CONTROL, Block, Experiment, Method
 # These steps move the output by over 10%; the step size alone would move it by 2%.
 LARGE_STEPS = {"step_size": 20.0, "sparsity": 0.1}
 heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice", Method("isice", **LARGE_STEPS), "sice"]
+if profile == "quick":  # It runs SICE at this width, so the control must too.
+    heads.append(Method(CONTROL, dim=128))
 compared = Experiment(
     "findings",
     Block(["mit", "birds", "dtd"], ["resnet50"], heads),
@@ -109,10 +111,14 @@ def say(claim, sentence):
 
 
 def pairs_of(results, method, baseline):
-    """The finished runs of two queries, side by side where dataset, backbone and seed agree."""
+    """The finished runs of two queries, side by side where dataset, backbone and seed agree.
+
+    Where a query has runs of several widths, the pair of equal widths is taken.
+    """
     finished = results.dropna(subset="top1")
     keys = ["dataset", "backbone", "seed"]
-    return finished.query(method).merge(finished.query(baseline), on=keys, suffixes=("", "_base"))
+    pairs = finished.query(method).merge(finished.query(baseline), on=keys, suffixes=("", "_base"))
+    return pd.concat([pairs.query("dim == dim_base"), pairs]).drop_duplicates(keys)
 
 
 def hits(cells):
@@ -133,6 +139,7 @@ def contrast(results, label, method, baseline):
                 "setting": f"{dataset_label(dataset)}, {backbone_label(backbone)}",
                 "d": " against ".join(map(str, widths)),
                 "head": runs["head"].iloc[0],
+                "fit": "the probe" if runs.cell.iloc[0].config.fit == "probe" else "gradient steps",
                 "seeds": len(runs),
                 **{key: getattr(difference, key) for key in ("mean", "low", "high", "verdict")},
             }
@@ -147,7 +154,7 @@ def in_words(label, rows):
     table = pd.DataFrame(rows)
     verdicts = "; ".join(f"{word} in {n}" for word, n in table.verdict.value_counts().items())
     mean = f"{table['mean'].mean():+z.1f} points"
-    label += f" at d = {' or '.join(table.d.unique())}"
+    label += f" at d = {' or '.join(table.d.unique())}, by {rows[0]['fit']}"
     if len(rows) == 1:
         return f"{label}: {mean} on {rows[0]['setting']} ({rows[0]['verdict']})."
     return f"{label}: {mean} on average over {len(rows)} settings ({verdicts})."
@@ -534,7 +541,7 @@ for whose, ratios in [
 # %%
 summary = pd.DataFrame(outcomes, columns=["Claim", "Outcome"])
 summary["Claim"] = summary.Claim.mask(summary.Claim.duplicated(), "")
-notes = setting_notes(grid, findings)
+notes = setting_notes(grid, pd.concat([findings, widest]))
 if not findings.comparable.all() or findings.empty:
     notes.append(
         "These runs are not the papers' experiments: they neither confirm nor refute them."

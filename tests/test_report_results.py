@@ -236,8 +236,9 @@ def test_findings_follow_the_numbers(run_notebook, normalising, steps):
     outcomes = run_notebook("12_findings", "## 2.", profile="paper")["outcomes"]
     text = "\n".join(sentence for _, sentence in outcomes)
     gain, nothing = "+20.0 points on Birds, ResNet-50 (higher)", "+0.0 points"
-    assert f"(0 iterations − Precision) at d = 256: {gain if normalising else nothing}" in text
-    assert f"(iSICE − 0 iterations) at d = 256: {gain if steps else nothing}" in text
+    how = "at d = 256, by gradient steps"
+    assert f"(0 iterations − Precision) {how}: {gain if normalising else nothing}" in text
+    assert f"(iSICE − 0 iterations) {how}: {gain if steps else nothing}" in text
     assert f"change {5 * steps} of 500 predictions" in text
     assert f"further than the steps do in {int(not steps)} of 1" in text
 
