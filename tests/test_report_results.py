@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
+from test_grid import OWN_HEAD
 from torch import nn
 
 from spdlib import create_head
@@ -42,7 +43,8 @@ def datasets(tmp_path, monkeypatch):
         return found[name]
 
     monkeypatch.setattr(listing, "load_dataset", load)
-    monkeypatch.setattr(Dataset, "fingerprint", lambda self: self.name)
+    for fingerprint in ("fingerprint", "sampled_fingerprint"):
+        monkeypatch.setattr(Dataset, fingerprint, lambda self: self.name)
     return found
 
 
@@ -154,20 +156,18 @@ def test_notes_name_samples_schedules_and_missing_data(datasets):
 
 
 def test_own_heads_and_runs_outside_the_grid_appear():
-    Path("mine.py").write_text(
-        "from torch import nn\nclass Mine(nn.Module):\n    def __init__(self, channels): ...\n"
-    )
-    grid = Grid("quick", datasets=["birds"], own_heads=["mine.py:Mine"])
-    finish(birds(grid, head="mine.py:Mine"), lambda cell: 61.0)
+    Path("mine.py").write_text(OWN_HEAD)
+    grid = Grid("quick", datasets=["birds"], own_heads=["mine.py:Max"])
+    finish(birds(grid, head="mine.py:Max"), lambda cell: 61.0)
     assert side_by_side(load_results(grid, "main")).iloc[-1]["Birds", "ours"] == "61.0"
 
     finish(birds(grid), lambda cell: 50.0, from_grid=False)  # By hand, but a cell of the grid.
     steps = {"fit": "gradient", "epochs": 77, "learning_rate": 0.1}
-    longer = Grid("quick", datasets=["birds"], own_heads=["mine.py:Mine"], settings=steps)
-    finish(birds(longer, head="mine.py:Mine"), lambda cell: 62.0, from_grid=False)
+    longer = Grid("quick", datasets=["birds"], own_heads=["mine.py:Max"], settings=steps)
+    finish(birds(longer, head="mine.py:Max"), lambda cell: 62.0, from_grid=False)
     Path("mine.py").write_text("raise SystemExit")
     table, _ = other_runs(Grid("quick", datasets=["birds"]))
-    assert table[["Head", "top-1"]].to_numpy().tolist() == [["mine.py:Mine", "62.0"]]
+    assert table[["Head", "top-1"]].to_numpy().tolist() == [["mine.py:Max", "62.0"]]
     assert "77 epochs" in table.Training[0]
     assert table["Scored on"][0] == "test"
 

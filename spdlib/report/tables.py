@@ -15,6 +15,7 @@ from pylatexenc.latexencode import unicode_to_latex
 
 from spdlib.grid import head_and_options
 from spdlib.report.names import head_label, output_stem
+from spdlib.spreadsheet import spreadsheet_text
 
 _ROWS_PER_PAGE = 40
 _GROUPS_PER_PAGE = 4
@@ -143,7 +144,7 @@ def save_table(
     sheet = frame.set_axis(_flat_headings(frame), axis="columns")
     sheet = sheet.reindex(range(max(len(sheet), 1)))  # A row for the notes, even with no others.
     sheet = sheet.assign(profile=profile, notes=pd.Series([" ".join([caption, *notes])]))
-    sheet = sheet.astype(object).map(_spreadsheet_text).rename(columns=_spreadsheet_text)
+    sheet = sheet.astype(object).map(spreadsheet_text).rename(columns=spreadsheet_text)
     stem = output_stem(name, profile, figures_dir)
     # Without the byte-order mark, Excel garbles accents.
     sheet.to_csv(f"{stem}.csv", index=False, encoding="utf-8-sig", lineterminator="\n")
@@ -176,13 +177,6 @@ def _latex(text: str) -> str:
     latex = unicode_to_latex(" ".join(text.split()), unknown_char_warning=False)
     # Two hyphens would become a dash, and a row's leading [ or * an option of the line break.
     return re.sub(r"(?<=-)(?=-)|^(?=[\[*])", "{}", latex)
-
-
-def _spreadsheet_text(value: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if isinstance(value, str) and re.match(r"\s*[-=+@]", value):
-        return value if re.fullmatch(r"[-+]\d+(\.\d+)?", value) else f"'{value}"
-    return value
 
 
 def _text(value: object) -> str:
