@@ -2,7 +2,7 @@ import pytest
 import timm
 import torch
 
-from spdlib.backbone import WEIGHT_TAGS, create_backbone
+from spdlib.backbone import WEIGHT_TAGS, create_backbone, outline, weight_tag
 from spdlib.heads import create_head
 from spdlib.model import Model, create_model
 
@@ -140,3 +140,50 @@ def test_the_classifier_is_exact_under_autocast():
     with torch.autocast("cpu"):
         logits = model(x)
     assert torch.equal(logits, model(x))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vgg11_bn", "swin_tiny", "convnext_atto"])
+def test_the_previous_stage_has_twice_the_side(name):
+    with torch.device("meta"):
+        backbone = create_backbone(name, False, 224, sources=("last", "previous"))
+        maps = backbone(torch.zeros(1, 3, 224, 224))
+        alone = create_backbone(name, False, 224)
+    assert maps["previous"].shape[2] == 2 * maps["last"].shape[2]
+    assert {source: x.shape[1] for source, x in maps.items()} == backbone.channels
+    assert alone.state_dict().keys() == backbone.state_dict().keys()
+
+
+def test_the_token_is_timms_pooled_feature():
+    backbone = create_backbone("test_vit", False, 64, sources=("token",), reg_tokens=2).eval()
+    whole = timm.create_model("test_vit", img_size=64, num_classes=0, reg_tokens=2).eval()
+    whole.load_state_dict(backbone.body.model.state_dict())
+    images = torch.randn(2, 3, 64, 64)
+    torch.testing.assert_close(backbone(images)["token"].flatten(1), whole(images))
+    with pytest.raises(ValueError, match=r"sources of .* are last, previous"):
+        create_backbone("test_resnet", False, sources=("last", "token"))
+
+
+@pytest.mark.parametrize("name", ["beit_base_patch16_224", "eva02_tiny_patch14_224", "test_vit2"])
+def test_tokens_get_the_norm_that_timm_applies_after_pooling(name):
+    images = 50 * torch.randn(1, 3, 224, 224)
+    for late_norm in (True, False):
+        backbone = create_backbone(name, False, 224, late_norm=late_norm, depth=1).eval()
+        deviation = backbone(images).std(1, correction=0)
+        assert bool((deviation - 1).abs().max() < 1e-2) == late_norm
+        assert ("after the final norm" in backbone.cut) == late_norm
+    assert outline(weight_tag(name)).late_norm and not outline(weight_tag("test_vit")).late_norm
+
+
+def test_timms_options_reach_it_and_no_classes_give_the_vector():
+    options = {"in_chans": 1, "drop_path_rate": 0.3, "output_stride": 16}
+    model = create_model("resnet18", "isqrt_cov", 0, False, dim=8, iterations=3, **options)
+    images = torch.randn(2, 1, 64, 64)
+    assert model.backbone(images).shape == (2, 512, 4, 4) and model(images).shape == (2, 36)
+    assert max(getattr(module, "drop_prob", 0) for module in model.modules()) == pytest.approx(0.3)
+
+
+def test_a_model_of_two_sources_trains_both():
+    model = create_model("test_resnet", "isice", 3, False, dim=8, sources=("last", "previous"))
+    model(torch.randn(2, 3, 64, 64)).logsumexp(1).sum().backward()
+    assert model.head.out_features == 36 + 10
+    assert all(parameter.grad is not None for parameter in model.parameters())
