@@ -13,6 +13,7 @@ WORKBOOK = [
     "data/published/*",
     "book/*.*",
     "docs/*.md",
+    "examples/*.ipynb",
     "examples/*.py",
 ]
 PAIRING = """formats = "ipynb,py:percent"

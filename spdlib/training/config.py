@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from spdlib.backbone import SOURCES, outline, weight_tag
 from spdlib.datasets import DATASETS, Dataset, load_dataset
 from spdlib.heads import create_head, head_settings, list_heads
-from spdlib.store import digest, is_finished, read_result  # noqa: F401
+from spdlib.store import is_finished, read_result
 
 _Size = Annotated[int, Field(ge=1)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]

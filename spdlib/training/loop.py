@@ -14,7 +14,6 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from spdlib.functional.compiler import exact_compiled_backward
 from spdlib.model import Model
 from spdlib.store import read_checkpoint, write_checkpoint
 from spdlib.training.batches import Feed, Key, epoch_steps
@@ -44,7 +43,12 @@ class Trainer:
         if machine.processes > 1:
             self.parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
         self.network: Callable[[Tensor], Tensor] = self.parallel or model
+        self.exact_backward: Callable[[], Any] = nullcontext
         if config.compile:
+            from spdlib.functional.compiler import exact_compiled_backward
+
+            # By default a compiled backward pass runs a head's plain products in half precision.
+            self.exact_backward = exact_compiled_backward
             self.network = torch.compile(self.network, dynamic=False)
 
         body = [*model.backbone.parameters(), *model.head.parameters()]
@@ -146,9 +150,7 @@ class Trainer:
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Summed over the images."""
-        # By default a compiled backward pass runs a head's plain products in half precision.
-        exact_backward = exact_compiled_backward() if self.config.compile else nullcontext()
-        with exact_backward, self.machine.autocast():
+        with self.exact_backward(), self.machine.autocast():
             logits = self.network(inputs)
         return (cross_entropy(logits.float(), labels) + self.model.head.penalty) * len(labels)
 

@@ -1,1 +1,0 @@
-from spdlib.store import read_result, read_spec  # noqa: F401
