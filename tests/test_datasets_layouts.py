@@ -116,7 +116,7 @@ def test_folders_that_hold_the_same_folders_are_ambiguous(tmp_path, place):
     ],
 )
 def test_the_split_is_found_beside_a_table(tmp_path, place, header, row):
-    write_table(tmp_path / "labels.csv", header, row, write_set(tmp_path, place))
+    write_table(tmp_path / "table.csv", header, row, write_set(tmp_path, place))
     dataset = load(tmp_path)
     check_images(dataset)
     assert understood(dataset) == TRUTH
@@ -184,7 +184,9 @@ def test_a_spreadsheet_overrules_batch_folders(tmp_path):
         assert "Labels: from the column 'laji' of a.xlsx (sheet Kuvat)" in dataset.summary()
 
 
-@pytest.mark.parametrize("text", ["", "file,label", "file,note\n000.png,", "file,label\n000.png,"])
+@pytest.mark.parametrize(
+    "text", ["", "file,label", "file\nbatch0/000.png\nbatch1/002.png", "file,label\n000.png,"]
+)
 def test_a_failed_export_of_labels_does_not_make_batches_classes(tmp_path, text):
     write_set(tmp_path, "{batch}/{name}")
     (tmp_path / "labels.csv").write_text(text)
@@ -291,7 +293,7 @@ def test_any_layout_gives_the_same_set_or_an_error(tmp_path, seed):
         if len(columns) > 1:
             headings, delimiter = draw.sample(list(columns), len(columns)), draw.choice(",;\t")
             row = delimiter.join(columns[heading] for heading in headings)
-            file = root / draw.choice(["labels.csv", "meta/table.tsv"])
+            file = root / draw.choice(["index.csv", "meta/table.tsv"])
             write_table(file, delimiter.join(headings), row, draw.sample(rows, len(rows)))
         try:
             dataset = load(root)

@@ -97,11 +97,12 @@ def refuse_contradiction(labels: dict[str, str], source: str) -> None:
             )
 
 
-def refuse_passing_over(root: Path, unused: list[str], classes: set[str]) -> None:
+def refuse_passing_over(root: Path, files: list[str], classes: set[str]) -> None:
     """Stop if a file called labels gave none, unless it just names the class folders."""
-    for file in (f for f in unused if re.fullmatch(r"(label|annotation)s?\.\w+", f.lower())):
+    for file in (f for f in files if re.fullmatch(r"(label|annotation)s?\.\w+", f.lower())):
         content = (root / file).read_bytes()
-        if not all(os.fsencode(name) in content for name in classes):
+        outside_paths = (re.escape(os.fsencode(name)) + rb"(?![/\\])" for name in classes)
+        if not all(re.search(pattern, content) for pattern in outside_paths):
             raise ValueError(
                 f"{root / file} gives no labels: it needs to be a table with a row for each image, "
                 f"and the columns file and label. If the folders {some(sorted(classes))} are the "

@@ -63,7 +63,7 @@ def read_own(source: Path, labels_from: str | int | None, test_split: str | None
         classes |= _empty_classes(contents.empty, list(split.roles), tree.class_level)
         labels.check_spelling(dict.fromkeys(sorted(classes), f"a folder in {root}"))
         if not class_level:
-            labels.refuse_passing_over(root, [path for path in files if path not in used], classes)
+            labels.refuse_passing_over(root, files, classes)
     if test_split is None and not split.source and not is_file:
         given_split.refuse_unread_lists(root, [path for path in files if path not in lists])
         repeats_folders = labelled and all(names[path] in path.split("/") for path in names)

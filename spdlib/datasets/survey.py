@@ -54,7 +54,7 @@ def survey(root: Path, paths: Sequence[str]) -> list[Finding]:
     """A finding for each of the images under `root`."""
     contents = [content_hash(root / path) for path in paths]
     if not _findings.keys() >= set(contents):
-        _restore(_cache_file(root))
+        _restore(root)
     pairs = zip(contents, paths, strict=True)
     new = {content: root / path for content, path in pairs if content not in _findings}
     start = time.process_time()
@@ -67,7 +67,7 @@ def survey(root: Path, paths: Sequence[str]) -> list[Finding]:
         for content, path in zip(contents, paths, strict=True)
     ]
     if readable and time.process_time() - start > WORTH_SAVING:
-        _store(_cache_file(root), [found for found in findings if not found.problem])
+        _store(root, [found for found in findings if not found.problem])
     return findings
 
 
@@ -96,20 +96,22 @@ def _cache_file(root: Path) -> Path:
     return home / "spdlib" / f"{hashlib.sha256(bytes(root)).hexdigest()[:16]}-{VERSION}.npy"
 
 
-def _store(file: Path, findings: list[Finding]) -> None:
+def _store(root: Path, findings: list[Finding]) -> None:
     rows = [
         (f.content, f.thumbnail, *(f.span or ("", 0, 0)), f.is_stack, f.decoded_anew)
         for f in findings
     ]
-    with suppress(OSError):  # without the cache, the next run is only slower
+    with suppress(OSError, RuntimeError):  # without a cache or a home, the next run is only slower
+        file = _cache_file(root)
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
             np.save(draft, np.array(rows, _STORED))
         Path(draft.name).replace(file)
 
 
-def _restore(file: Path) -> None:
-    with suppress(OSError, ValueError, EOFError):
-        for content, thumbnail, kind, low, high, *flags in np.load(file, mmap_mode="r").tolist():
+def _restore(root: Path) -> None:
+    with suppress(OSError, RuntimeError, ValueError, EOFError):
+        rows = np.load(_cache_file(root), mmap_mode="r").tolist()
+        for content, thumbnail, kind, low, high, *flags in rows:
             span = Span(kind.decode(), low, high) if kind else None
             _findings[content.decode()] = Finding(content.decode(), thumbnail, span, *flags)
