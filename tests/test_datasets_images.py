@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from spdlib.datasets import DATASETS, Split
 from spdlib.datasets.images import LabelledImages, open_image
-from spdlib.datasets.transforms import make_transform, make_view
+from spdlib.datasets.transforms import make_view
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 
@@ -100,10 +100,11 @@ def test_a_cut_jpeg_is_refused_at_any_scale(tmp_path):
 
 @pytest.mark.parametrize("name", DATASETS)
 def test_training_only_mirrors_unless_the_view_crops_at_random(name):
-    train, test = (make_transform(name, 24, [0.5] * 3, [0.5] * 3, train=t) for t in (True, False))
-    view = pickle.loads(pickle.dumps(test))(noise(50, 30))  # as spawned workers get it
-    assert (view.shape, view.dtype) == ((3, 24, 24), torch.float32)
-    views = [train(noise(50, 30)) for _ in range(12)]
+    image = torch.tensor(np.array(noise(50, 30))).permute(2, 0, 1)
+    train, test = (make_view(name, 24, train=train) for train in (True, False))
+    view = pickle.loads(pickle.dumps(test))(image)  # as spawned workers get it
+    assert view.shape == (3, 24, 24)
+    views = [train(image) for _ in range(12)]
     kinds = {(torch.equal(v, view), torch.equal(v, view.flip(-1))) for v in views}
     assert (kinds == {(True, False), (False, True)}) != DATASETS[name].view.random_crop
 
@@ -120,13 +121,13 @@ def test_training_only_mirrors_unless_the_view_crops_at_random(name):
     ],
 )
 def test_recipe(name, size, resized, left, top):
-    image, mean, std = noise(600, 300), [0.4, 0.5, 0.6], [0.1, 0.2, 0.3]
+    image = noise(600, 300)
     crop = image.resize(resized, Image.Resampling.BILINEAR).crop(
         (left, top, left + size, top + size)
     )
     assert np.array_equal(make_view(name, size)(image), crop)
-    pixels = make_transform(name, size, mean, std, train=False)(image).permute(1, 2, 0).numpy()
-    assert np.abs(255 * (pixels * std + mean) - crop).max() < 2.01
+    pixels = make_view(name, size)(torch.tensor(np.array(image)).permute(2, 0, 1))
+    assert np.abs(pixels.permute(1, 2, 0).int().numpy() - crop).max() <= 2
 
 
 def test_labelled_images_hold_no_object_per_image(tmp_path):
