@@ -158,10 +158,11 @@ save_comparison(grid, imagenet, f"{NAME}_imagenet100_top5", figures_dir, caption
 # matrix. Notebook 09 shows the time that this saves, and here is what it does to accuracy.
 #
 # ReDro acts only while a model learns, so these runs take gradient steps under every profile.
-# VGG-16 has 512 channels, so a wider matrix would add nothing there. The demo keeps to one width.
+# VGG-16 has 512 channels, so a wider matrix would add nothing there. The profiles `demo` and
+# `quick` keep to one width, which under `quick` is all of ResNet-18's channels.
 
 # %% tags=["experiment"]
-widths = [512] if profile == "demo" else [256, 512, 1024]
+widths = [256, 512, 1024] if profile == "paper" else [512]
 grouped = sweep("deepcov", dim=widths, redro=[1, 4, 8])
 grouped += sweep("mpn_cov", dim=widths, redro=[1, 4, 8])
 redro_table = Experiment(

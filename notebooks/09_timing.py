@@ -169,7 +169,7 @@ cost_table = Experiment(
     Block(["imagenet100"], ["resnet50"], timed),
     # Only the clock is read, so two epochs at the recipe's own rate will do.
     settings={"fit": "gradient", "epochs": 2, "learning_rate": None},
-    core=profile != "paper",
+    core=profile == "demo",  # Elsewhere SICE makes it slow, so it waits for TABLES=cost.
 )
 
 # %%

@@ -311,7 +311,8 @@ def test_a_setting_is_chosen_for_each_head_on_training_images_alone(photos):
 
 def test_quick_states_the_widths_that_run_and_repeats_no_row(photos):
     grid = Grid("quick", folders=[photos], seeds=3)
-    assert {cell.dim for cell in grid.cells("redro")} == {256, 512}
+    wide = grid.cells(experiment(*sweep("mpn_cov", dim=[256, 512, 1024])))
+    assert [cell.dim for cell in wide] == [256, 512]
     rows = [(c.head, c.dim) for c in grid.cells(experiment("isice", Method("isice"), "sice"))]
     assert rows == [("isice", 256), ("sice", 128)]
 

@@ -161,8 +161,9 @@ def test_the_gallery_takes_lessons_and_complete_tables_but_no_photograph():
     jupytext.write(jupytext.read(lesson), lesson.with_suffix(".ipynb"))
     Path("notebooks/first.py").write_text(TABLE)
     Path("figures/quick").mkdir(parents=True)
-    for name in ("a.md", "a.png", "a.pdf", "b.md", "b.png", "photographs.png"):
-        Path("figures/quick", name).write_text("not run" if name == "b.md" else "50.0")
+    rows = {"a.md": "\n| 50.0 |", "b.md": "\n| not run |"}
+    for name in ("a.md", "a.png", "a.pdf", "b.md", "b.png", "empty.md", "photographs.png"):
+        Path("figures/quick", name).write_text("Caption\n| ours |\n|---|" + rows.get(name, ""))
     command.main("gallery", "quick", {"JOBS": "1"})
     assert sorted(file.name for file in Path("figures/gallery").iterdir()) == ["a.md", "a.png"]
     assert jupytext.read(lesson.with_suffix(".ipynb")).cells[-1].outputs[0].text == "demo\n"

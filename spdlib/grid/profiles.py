@@ -67,8 +67,8 @@ PROFILES = {
             datasets=list(OFFICIAL),
             backbones=["resnet18"],
             widest={"sice": 128},
-            recipe={"fit": "probe", "freeze_backbone": True, "image_size": 224, "epochs": 10},
-            learning_rates=[1e-4, 1e-3, 1e-2],
+            recipe={"fit": "probe", "freeze_backbone": True, "image_size": 224, "epochs": 6},
+            learning_rates=[1e-3, 1e-2],
         ),
         Profile(
             name="paper",
