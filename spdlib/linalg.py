@@ -84,6 +84,7 @@ def covariance(x: Tensor) -> Tensor:
 def partial_correlation(a: Tensor) -> Tensor:
     """−P_ij/√(P_ii·P_jj), with P = A⁻¹ for a positive definite covariance A. The diagonal is 1."""
     name = "partial_correlation"
+    _check_floating(name, a)
     with no_autocast(a):
         # The variables' units cancel, so they are taken out before they can cost accuracy.
         p = _apply(

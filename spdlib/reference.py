@@ -123,6 +123,22 @@ def improved_bcnn(x: Tensor, iterations: int = 5, mask: Tensor | float = 1.0) ->
     return z / z.norm(dim=-1, keepdim=True)
 
 
+def maxexp(x: Tensor, power: int = 150) -> Tensor:
+    """I − (I − Σ/tr Σ)^power."""
+    sigma = covariance(x)
+    identity = identity_like(sigma)
+    return upper_triangle(identity - torch.matrix_power(identity - sigma / trace(sigma), power))
+
+
+def deepbdc(x: Tensor, temperature: float = 0.5) -> Tensor:
+    """The distances between the rows of X, less their row and column means, plus their mean."""
+    inner = x @ x.mT / x.shape[-1]
+    lengths = inner.diagonal(dim1=-2, dim2=-1)[..., None]
+    a = (temperature * torch.relu(lengths + lengths.mT - 2 * inner) + 1e-5).sqrt()
+    centring = identity_like(a) - 1 / a.shape[-1]
+    return upper_triangle(centring @ a @ centring)
+
+
 def sice(x: Tensor, sparsity: float = 0.01, rho: float = 0.01, iterations: int = 100) -> Tensor:
     """ADMM on log det S − tr(CS) − λ‖S‖₁, with C = dΣ/tr Σ. A ρ that suits C converges sooner."""
     sigma = covariance(x)

@@ -2,11 +2,12 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_agrees, correlated_features, relative_error
 
 from spdlib import create_head, reference
+from spdlib.functional import projected_steps
 from spdlib.functional.isice import isice
 from spdlib.functional.isice_bound import ERROR_BUDGET, plan_inverses
 from spdlib.functional.newton_schulz import scalar_z
@@ -109,3 +110,56 @@ def test_modulators(modulate):
         for loss in (output.square().sum() + head.penalty, expected.square().sum() + penalty)
     ]
     assert relative_error(*gradients) < 1e-6
+
+
+def test_the_three_normalisations():
+    x = correlated_features(2, 12, 30)
+    head = partial(create_head, "isice", 12, dim=None)
+    by_root = head().matrix(x)
+    s = by_root * reference.trace(by_root)
+    assert relative_error(head(normalise="trace").matrix(x), s / reference.trace(s)) < 1e-12
+    variance = reference.trace(reference.covariance(x))
+    assert relative_error(head(normalise="covariance").matrix(x), s / variance) < 1e-12
+    no_steps = head(normalise="covariance", iterations=0)
+    assert relative_error(no_steps(x), reference.precision(x)) < 1e-12
+
+
+@pytest.mark.parametrize("free_to_look", [True, False], ids=["as on a CPU", "as on a GPU"])
+@pytest.mark.parametrize("per_image", [False, True])
+def test_steps_with_one_gradient_and_their_slopes(free_to_look, per_image, monkeypatch):
+    """Many of these entries cross 0, where one long step is no substitute for four."""
+    monkeypatch.setattr(projected_steps, "may_branch_on", lambda x: free_to_look)
+    s, g = (torch.randn(3, 200, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    tensors = [torch.rand(3, 1, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    sparsity, step_size = tensors if per_image else (0.3, 0.7)
+    fractions, expected = [1, 0.75, 0.5, 0.25], s
+    for fraction in fractions:
+        step = fraction * step_size
+        positive = (expected.relu() + step * (g - sparsity)).relu()
+        expected = positive - ((-expected).relu() - step * (g + sparsity)).relu()
+    output = projected_steps.projected_steps(s, g, sparsity, step_size, fractions)
+    inputs, upstream = [s, g, *tensors * per_image], torch.randn_like(s)
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(z, inputs, upstream) for z in (output, expected))
+    )
+
+
+@given(
+    d=st.sampled_from([32, 48, 64, 96, 160]),
+    n=st.sampled_from([9, 49, 196]),
+    decay=st.floats(0, 2),
+    sparsity=st.sampled_from([0, 0.01, 0.1]),
+    step_size=st.sampled_from([0.1, 1, 5]),
+)
+@settings(max_examples=30)
+def test_the_shortcuts_stay_within_their_budget(d, n, decay, sparsity, step_size):
+    """float32's plan runs in float64, so that the shortcuts' error is all there is."""
+    torch.manual_seed(d + n)
+    x = (torch.randn(d, d) / torch.arange(1, d + 1) ** decay @ torch.randn(1, d, n)).double()
+    plan = plan_inverses(d, sparsity, step_size, 5, torch.float32)
+    output = isice(x, sparsity, step_size, plan=plan)
+    assert (
+        relative_error(output, reference.isice(x, sparsity, step_size))
+        < ERROR_BUDGET[torch.float32]
+    )

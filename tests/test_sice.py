@@ -6,6 +6,7 @@ from support import correlated_features, output_and_gradient, relative_error
 
 from spdlib import create_head, reference
 from spdlib.functional.sice import sice, sparse_inverse
+from spdlib.laws.tools import random_like
 
 
 def scaled_covariance(x):
@@ -61,3 +62,12 @@ def test_a_loss_on_the_zeros_alone_has_no_gradient():
     output.backward((output == 0).double())
     assert (output == 0).any()
     assert not x.grad.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tiny_sparsity_has_the_right_gradient_with_fewer_positions_than_channels():
+    x, direction = correlated_features(1, 16, 9).float(), torch.randn(1, 16, 9).double()
+    output, gradient = output_and_gradient(lambda x: sice(x, 1e-6), x)
+    ahead, behind = (sice(x.double() + step * direction, 1e-6) for step in (1e-5, -1e-5))
+    slope = ((ahead - behind) * random_like(output)).sum() / 2e-5
+    assert relative_error((gradient * direction).sum(), slope) < 1e-2

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pandas as pd
 
-from spdlib.benchmark import layers, peers, training
+from spdlib.benchmark import compare, layers, peers, probe, training
 from spdlib.benchmark.clock import default_device, describe
 from spdlib.benchmark.layers import Row
 from spdlib.heads import head_class, list_heads
@@ -25,6 +25,17 @@ def sweep(options: argparse.Namespace) -> Iterable[Row]:
     names, shapes = options.heads or list_heads(), options.shape or layers.SWEEP_SHAPES
     modes = ["training", "inference"]
     return layers.against_reference(names, shapes, DEVICE, options.seconds / 10, modes)
+
+
+def isice(options: argparse.Namespace) -> Iterable[Row]:
+    return layers.isice_over_precision(
+        options.shape or layers.ISICE_SHAPES, DEVICE, options.seconds
+    )
+
+
+def masks(options: argparse.Namespace) -> Iterable[Row]:
+    names, shapes = options.heads or list_heads(), options.shape or layers.MASK_SHAPES
+    return layers.masks_and_tokens(names, shapes, DEVICE, options.seconds / 5)
 
 
 def redro(options: argparse.Namespace) -> Iterator[Row]:
@@ -50,17 +61,26 @@ def loop(options: argparse.Namespace) -> Iterator[Row]:
 
 PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "heads": heads,
+    "isice": isice,
     "redro": redro,
     "peers": lambda options: peers.against_peers(options.seconds),
+    "linalg": lambda options: peers.matrix_functions(options.seconds / 4),
     "step": step,
     "loop": loop,
+    "compare": lambda options: compare.against_a_script(),
     "sweep": sweep,
+    "masks": masks,
+    "probe": lambda options: probe.growth(),
 }
+#: These take long, and run only when they are named.
+LONG_PARTS = ["sweep", "masks", "probe"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m spdlib.benchmark", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all but sweep")
+    parser.add_argument(
+        "parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all but {', '.join(LONG_PARTS)}"
+    )
     parser.add_argument("--heads", nargs="+", help="names, or my_file.py:MyHead")
     parser.add_argument(
         "--shape", nargs=3, type=int, action="append", metavar=("BATCH", "D", "SIDE")
@@ -74,7 +94,7 @@ def main() -> None:
     for name in options.heads or []:
         head_class(name)
     print(describe(DEVICE))
-    for part in options.parts or [name for name in PARTS if name != "sweep"]:
+    for part in options.parts or [name for name in PARTS if name not in LONG_PARTS]:
         table = pd.DataFrame(PARTS[part](options))
         text = table.to_string(index=False, na_rep="", float_format=lambda value: f"{value:.4g}")
         print(f"\n{part}\n{text}", flush=True)

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,19 @@ Shape = tuple[int, int, int]
 MAIN_HEADS = ["isqrt_cov", "precision", "isice"]
 CPU_SHAPES = [(8, 256, 14), (8, 256, 28), (4, 512, 14), (1, 1024, 14)]
 GPU_SHAPES = [(64, 256, 14), (64, 256, 28), (32, 512, 14), (32, 1024, 14)]
+ISICE_SHAPES = [
+    (32, 32, 14),
+    (8, 48, 14),
+    (32, 48, 14),
+    (8, 96, 7),
+    (32, 96, 7),
+    (8, 128, 14),
+    (8, 256, 14),
+    (4, 384, 14),
+    (4, 512, 14),
+    (1, 1024, 14),
+]
+MASK_SHAPES = [(16, 32, 7), (8, 256, 14)]
 SWEEP_SHAPES = [
     (1, 32, 7),
     (128, 32, 7),
@@ -74,6 +88,40 @@ def against_reference(
         if formula and mode == "training":
             row["memory share"] = kept_bytes(layers["fast ms"], x) / kept_bytes(formula, x)
         yield row
+
+
+def isice_over_precision(
+    shapes: Iterable[Shape], device: torch.device, seconds: float
+) -> Iterator[Row]:
+    """What iSICE's steps cost, forward + backward, over the inverse that they start from."""
+    for batch, d, side in shapes:
+        x = real_features(batch, d, side, device)
+        heads = {name: create_head(name, d, dim=None).to(device) for name in ("precision", "isice")}
+        times = race({f"{name} ms": passes(f, x) for name, f in heads.items()}, device, seconds)
+        ratio = times["isice ms"] / times["precision ms"]
+        yield {"d": d, "n": side**2, "batch": batch, **times, "ratio": ratio}
+
+
+def masks_and_tokens(
+    heads: Iterable[str], shapes: Iterable[Shape], device: torch.device, seconds: float
+) -> Iterator[Row]:
+    """Forward + backward on a map in milliseconds, and relative to that on tokens and with a mask.
+
+    The mask keeps from half to all of the positions, and another number for each image.
+    """
+    for (batch, d, side), name in itertools.product(shapes, heads):
+        x, n = real_features(batch, d, side, device), side**2
+        head = create_head(name, d, dim=None).to(device)
+        on_tokens = create_head(name, d, dim=None, layout="tokens").to(device)
+        mask = torch.arange(n) < torch.linspace(n / 2, n, batch)[:, None]
+        calls = {
+            "map": passes(head, x),
+            "tokens": passes(on_tokens, x.flatten(2).mT.contiguous()),
+            "mask": passes(partial(head, mask=mask.view(-1, side, side).to(device)), x),
+        }
+        times = race(calls, device, seconds)
+        row: Row = {"head": name, "d": d, "n": n, "batch": batch, "map ms": times["map"]}
+        yield row | {f"× {kind}": times[kind] / times["map"] for kind in ("tokens", "mask")}
 
 
 def redro_times(

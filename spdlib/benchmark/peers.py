@@ -1,6 +1,7 @@
 """Other libraries' versions of the same functions, on a CPU. Errors are against float64."""
 
 import importlib.util
+import itertools
 import warnings
 from collections.abc import Iterator
 
@@ -8,11 +9,12 @@ import torch
 from sklearn.covariance import graphical_lasso
 from torch import Tensor
 
-from spdlib import reference
+from spdlib import linalg, reference
 from spdlib.benchmark.clock import Layer, passes, race
 from spdlib.benchmark.features import real_features
 from spdlib.benchmark.layers import Row
 from spdlib.heads import create_head
+from spdlib.laws.tools import relative_error
 
 _CPU = torch.device("cpu")
 
@@ -35,6 +37,35 @@ def against_peers(seconds: float) -> Iterator[Row]:
             yield _compare(head, "spd_learn", peer, shape, "training", seconds)
 
 
+def matrix_functions(seconds: float) -> Iterator[Row]:
+    """`spdlib.linalg` in float32 beside spd_learn and pyRiemann, where those are installed."""
+    functions: dict[str, dict[str, Layer]] = {name: {} for name in ("logm", "sqrtm", "expm")}
+    if importlib.util.find_spec("spd_learn"):
+        from spd_learn import functional
+
+        for name, peers in functions.items():
+            peers["spd_learn"] = getattr(functional, f"matrix_{name[:-1]}").apply
+    if importlib.util.find_spec("pyriemann"):
+        from pyriemann.geometry import base
+
+        for name, peers in functions.items():
+            peers["pyRiemann"] = getattr(base, name)
+    sizes = [(1, 8), (16, 22), (2048, 8), (256, 22), (64, 64), (4, 256)]
+    for (batch, d), (name, peers) in itertools.product(sizes, functions.items()):
+        a = linalg.covariance(real_features(batch, d, 28, _CPU).flatten(2))
+        ours = getattr(linalg, name)
+        exact = ours(a.double())
+        layers = {"our": ours, **peers}
+        for mode in ("inference", "training"):
+            times = race({key: passes(f, a, mode) for key, f in layers.items()}, _CPU, seconds)
+            row: Row = {"function": name, "d": d, "batch": batch, "mode": mode}
+            row |= {
+                "our ms": times["our"],
+                **{f"× {key}": times[key] / times["our"] for key in peers},
+            }
+            yield row | {f"{key} error": relative_error(f(a), exact) for key, f in layers.items()}
+
+
 def _graphical_lasso(x: Tensor) -> Tensor:
     sigma = reference.covariance(x.flatten(2).double())
     # scikit-learn doesn't penalise the diagonal, so it gets C + λI.
@@ -54,6 +85,4 @@ def _compare(
     row: Row = {"head": head, "peer": library, "d": d, "n": side**2, "batch": batch, "mode": mode}
     row |= race({f"{name} ms": passes(f, x, mode) for name, f in layers.items()}, _CPU, seconds)
     row["speed-up"] = row["peer's ms"] / row["our ms"]
-    return row | {
-        f"{name} error": float((f(x) - exact).norm() / exact.norm()) for name, f in layers.items()
-    }
+    return row | {f"{name} error": relative_error(f(x), exact) for name, f in layers.items()}

@@ -80,7 +80,7 @@ def _ascend(
         trace = float(triangle_trace(s.detach()).min())
         plan = plan.for_trace(trace)
     fractions = step_fractions(plan.iterations)
-    g = _inner_inverse(s, plan.series[0], products) - a
+    g = _inner_inverse(s, plan.series[0], products).sub_(a)
     shared = plan.shares_gradient
     if look and not shared:
         norms = triangle_norm(s.detach()).min(), triangle_norm(g.detach()).max()
@@ -89,7 +89,7 @@ def _ascend(
         return projected_steps(s, g, sparsity, step_size, fractions)
     s = projected_steps(s, g, sparsity, step_size, fractions[:1])
     for fraction, series in zip(fractions[1:], plan.series[1:], strict=True):
-        g = _inner_inverse(s, series, products) - a
+        g = _inner_inverse(s, series, products).sub_(a)
         s = projected_steps(s, g, sparsity, step_size, [fraction])
     return s
 

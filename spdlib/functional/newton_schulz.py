@@ -16,6 +16,7 @@ from spdlib.functional.triangle import upper_triangle
 FLOAT32_STEPS = 7
 #: Past this many they need `eigh`, after which negative eigenvalues can be clamped.
 PRODUCT_STEPS = 24
+_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def iterate(
@@ -103,13 +104,14 @@ def products_are_faster(x: Tensor, size: int, steps: int) -> bool:
     """Whether to run `steps` steps on size×size matrices made from x as products.
 
     `eigh` stalls an accelerator, breaks a compiled graph and has no second derivative. On a CPU it
-    costs about 7 + 2000/size products and its backward pass 4, while each product's costs 2.
+    costs about 7 + 2000/size products, or a quarter less where products lack AVX-512. Its backward
+    pass costs 4 products, while each product's costs 2.
     """
     if steps > PRODUCT_STEPS:
         return False
     if not may_branch_on(x):
         return True
-    products, eigh = 3 * steps - 2, 7 + 2000 / size
+    products, eigh = 3 * steps - 2, (7 + 2000 / size) * (1 if _WIDE_VECTORS else 0.75)
     return 3 * products < eigh + 4 if x.requires_grad else products < eigh
 
 

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from spdlib.heads.options import Positive
-from spdlib.heads.pooling import MomentPooling, WeightedPooling
+from spdlib.heads.pooling import WeightedPooling
 from spdlib.heads.registry import register_head
 
 
 @register_head("gap")
-class GlobalAverage(MomentPooling):
+class GlobalAverage(WeightedPooling):
     """The mean over positions. Size d."""
 
     label = "GAP"
@@ -21,8 +21,9 @@ class GlobalAverage(MomentPooling):
         super().__init__()
         self.out_features = channels
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x.mean((2, 3))
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        # The zeros outside a mask add nothing.
+        return x.mean((2, 3)) if weights is None else x.sum((2, 3)) * (weights.amax(2) / x.shape[2])
 
 
 @register_head("gem")

@@ -159,7 +159,7 @@ class KroneckerFactorised(MomentPooling):
         self.out_features = width * width
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(2)
+        x = x.flatten(2).contiguous()  # Each product below would copy channels-last features.
         products = []
         for left, right in zip(self.left.to(x.dtype), self.right.to(x.dtype), strict=True):
             # L′ mixes the channels within each run of d/r, and R′ those that lie r apart.
