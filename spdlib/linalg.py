@@ -37,8 +37,8 @@ _ASYMMETRY = 1e-3
 
 
 def sqrtm(a: Tensor) -> Tensor:
-    """A^½ for a positive semidefinite A. At a singular A the gradient is not finite."""
-    return _apply("sqrtm", a, torch.sqrt, "positive semidefinite")
+    """A^½ for a positive semidefinite A."""
+    return _apply("sqrtm", a, _flat_at_zero(torch.sqrt), "positive semidefinite")
 
 
 def inv_sqrtm(a: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def powm(a: Tensor, power: float) -> Tensor:
         raise TypeError(f"powm's power must be a finite number, got {power!r}")
     if power != int(power):
         domain: Domain = "positive semidefinite" if power > 0 else "positive definite"
-        return _apply("powm", a, lambda w: w**power, domain)
+        return _apply("powm", a, _flat_at_zero(lambda w: w**power), domain)
 
     def whole_power(w: Tensor) -> Tensor:
         # A complex power of a negative number would lose the step that gives its slope.
@@ -118,6 +118,11 @@ def _apply(name: str, a: Tensor, f: Map, domain: Domain) -> Tensor:
     with no_autocast(a):
         decomposition = partial(_decompose_within, name, domain, given=symmetric.dtype)
         return matrix_function(precise(symmetric), f, decomposition).to(a.dtype)
+
+
+def _flat_at_zero(root: Map) -> Map:
+    """A root's slope at 0 is infinite. Taken as 0, it drops only changes that raise the rank."""
+    return lambda w: torch.where(w.real > 0, root(w), 0)
 
 
 def _check_floating(name: str, a: Tensor) -> None:

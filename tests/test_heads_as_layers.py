@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from spdlib import create_head, linalg, reference
 from spdlib.functional import newton_schulz
+from spdlib.heads import Head, head_class
 
 MAIN = ["isqrt_cov", "precision", "isice"]
 
@@ -176,3 +177,12 @@ def test_eigh_is_tried_again_in_float64(silently, monkeypatch):
             torch.testing.assert_close(
                 output_and_gradient(function, x), expected, atol=1e-3, rtol=1e-3
             )
+
+
+def test_a_variant_of_a_built_in_head_does_not_inherit_its_shortcut_for_masks():
+    class Largest(head_class("bcnn")):
+        def forward(self, x):
+            return x.amax((2, 3))
+
+    x, mask = torch.randn(1, 4, 9), torch.arange(9)[None] < 5
+    assert torch.equal(Head(4, None, Largest(4))(x, mask), x[..., :5].amax(2))

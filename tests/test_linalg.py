@@ -189,3 +189,15 @@ def test_the_manuals_code_runs():
     page = (Path(__file__).parents[1] / "docs/linalg.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
     assert all(f"`{name}(" in page for name in linalg.__all__)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-2), (torch.float64, 1e-6)])
+def test_the_gradient_reaches_the_samples_through_a_singular_root(dtype, limit):
+    def by_svd(x):
+        u, values, _ = torch.linalg.svd(x, full_matrices=False)
+        return u * values[:, None] @ u.mT
+
+    x = torch.randn(4, 12, 5, dtype=torch.float64)
+    gradient = output_and_gradient(lambda x: linalg.sqrtm(x @ x.mT), x.to(dtype))[1]
+    assert relative_error(gradient, output_and_gradient(by_svd, x)[1]) < limit
+    assert output_and_gradient(linalg.sqrtm, torch.zeros(3, 3, dtype=dtype))[1].isfinite().all()

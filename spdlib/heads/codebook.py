@@ -77,7 +77,7 @@ class NetVLAD(_Codebook):
         self.out_features = clusters * channels
 
     def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        x, a = self.assign(x, weights)
+        x, a = self.assign(x, None if weights is None else weights > 0)  # V_k is a sum.
         residuals = a @ x - a.sum(2, keepdim=True) * self.centres.to(x.dtype)
         return unit_length(unit_length(residuals).flatten(1))
 

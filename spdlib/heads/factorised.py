@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from spdlib.functional.covariance import centre, gram
 from spdlib.functional.normalise import post, signed_root
-from spdlib.heads.masks import normalise_within, with_equal_moments
+from spdlib.heads.masks import mean_and_deviations, normalise_within
 from spdlib.heads.options import Size
 from spdlib.heads.pooling import MomentPooling, Pooling, WeightedPooling
 from spdlib.heads.registry import register_head
@@ -94,7 +94,7 @@ class _BatchNorm(nn.BatchNorm1d):
         state = self.running_mean, self.running_var, self.weight, self.bias
         mean, variance, weight, bias = (tensor.to(x.dtype) for tensor in state)
         y = nn.functional.batch_norm(x, mean, variance, weight, bias, learn, eps=self.eps)
-        if learn and mean is not self.running_mean:
+        if learn and x.dtype != self.running_mean.dtype:
             self.running_mean.copy_(mean)
             self.running_var.copy_(variance)
         return y
@@ -127,8 +127,9 @@ class StatisticallyMotivated(Pooling):
         return self.output_norm(self._deviations(self.input_norm(x.flatten(2))))
 
     def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        x = normalise_within(self.input_norm, x.flatten(2), mask)[..., None]
-        return self.output_norm(self._deviations(with_equal_moments(x, mask).flatten(2)))
+        x = normalise_within(self.input_norm, x.flatten(2), mask) * mask
+        _, x = mean_and_deviations(x[..., None], mask)
+        return self.output_norm(self._deviations(x.flatten(2)))
 
     def _deviations(self, x: Tensor) -> Tensor:
         variances = summed_products(centre(x), self.weight[None], power=2) / x.shape[2]

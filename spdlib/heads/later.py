@@ -10,17 +10,16 @@ from spdlib.functional.covariance import gram
 from spdlib.functional.normalise import unit_length
 from spdlib.functional.triangle import triangle_size, upper_triangle
 from spdlib.heads.options import NonNegative, Size
-from spdlib.heads.pooling import MomentPooling, WeightedPooling
+from spdlib.heads.pooling import CovariancePooling, MomentPooling, WeightedPooling
 from spdlib.heads.registry import register_head
 
 
 @register_head("maxexp")
-class MaxExp(MomentPooling):
+class MaxExp(CovariancePooling):
     """Spectral MaxExp: I − (I − Σ/tr Σ)^power (Koniusz and Zhang, 2021). Size d(d+1)/2."""
 
     label = "MaxExp"
     caveat = "Not checked against the paper, which does not centre and takes powers of 20 to 100."
-    least_positions = 2
     channel_layout = "triangle"
     scale_degree = 0
 

@@ -24,14 +24,14 @@ def by_selection(pool: Callable[[Tensor], Tensor], x: Tensor, mask: Tensor) -> T
     return torch.cat(pooled)[order.argsort()] if pooled else pool(x)
 
 
-def with_equal_moments(x: Tensor, mask: Tensor) -> Tensor:
-    """Features whose mean and covariance over all n positions are those of x over the mask's m.
+def mean_and_deviations(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of x over the mask's m positions, and features of mean 0 with their covariance.
 
-    The other positions move to the mean, and the mask's move √(n/m) times further from it.
+    The deviations from the mean are 0 outside the mask and grow √(n/m)-fold inside it, so that a
+    head which divides by all n positions needs to know nothing of the mask. x must be 0 outside.
     """
-    weights = mask_weights(mask, x.dtype)[..., None]
-    mean = (x * weights).mean(2, keepdim=True)
-    return torch.addcmul(mean, x - mean, weights.sqrt())
+    mean = x.sum(2, keepdim=True) / mask.sum(2)[..., None, None]
+    return mean, (x - mean) * mask_weights(mask, x.dtype).sqrt()[..., None]
 
 
 def mask_weights(mask: Tensor, dtype: torch.dtype) -> Tensor:

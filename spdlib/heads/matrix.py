@@ -12,7 +12,7 @@ from spdlib.functional.normalise import post
 from spdlib.functional.redro import redro
 from spdlib.functional.triangle import triangle_size
 from spdlib.heads.options import Fraction, NonNegative, Positive, Size, Steps
-from spdlib.heads.pooling import MomentPooling
+from spdlib.heads.pooling import CovariancePooling, MomentPooling
 from spdlib.heads.registry import register_head
 
 Evaluation = Literal["full", "fixed"]
@@ -57,11 +57,10 @@ class GroupedPooling(MomentPooling):
 
 
 @register_head("isqrt_cov")
-class IterativeRoot(GroupedPooling):
+class IterativeRoot(GroupedPooling, CovariancePooling):
     """iSQRT-COV: √(tr Σ)·Y_N, with Y_N from N Newton–Schulz steps on Σ/tr Σ."""
 
     label = "iSQRT-COV"
-    least_positions = 2
     scale_degree = 1
 
     def __init__(
@@ -97,11 +96,10 @@ class ImprovedBilinear(GroupedPooling):
 
 
 @register_head("mpn_cov")
-class MatrixPower(GroupedPooling):
+class MatrixPower(GroupedPooling, CovariancePooling):
     """MPN-COV: (Σ + εI)^power, with ε = ridge·tr(Σ)/d."""
 
     label = "MPN-COV"
-    least_positions = 2
     caveat = "The ridge is ours: the authors' code has none and drops null eigenvalues."
     scale_degree = 1
 
@@ -121,11 +119,10 @@ class MatrixPower(GroupedPooling):
 
 
 @register_head("deepcov")
-class MatrixLogarithm(GroupedPooling):
+class MatrixLogarithm(GroupedPooling, CovariancePooling):
     """DeepCOV: log(Σ + εI), with ε = ridge·tr(Σ)/d."""
 
     label = "DeepCOV"
-    least_positions = 2
     caveat = "The ridge is ours, and the formula was not checked against the paper."
 
     def __init__(

@@ -13,19 +13,18 @@ from spdlib.functional.normalise import FLOOR
 from spdlib.functional.sice import sice
 from spdlib.functional.triangle import triangle_size
 from spdlib.heads.options import Count, NonNegative, Positive, Steps
-from spdlib.heads.pooling import MomentPooling
+from spdlib.heads.pooling import CovariancePooling
 from spdlib.heads.registry import register_head
 
 
 @register_head("precision")
-class Precision(MomentPooling):
+class Precision(CovariancePooling):
     """Z_N²/tr Σ, with Z_N from N Newton–Schulz steps on Σ/tr Σ. Size d(d+1)/2.
 
     This inverse is truncated: its eigenvalues level off at 2.25^N/tr Σ.
     """
 
     label = "Precision"
-    least_positions = 2
     channel_layout = "triangle"
     scale_degree = -2
 
@@ -39,14 +38,13 @@ class Precision(MomentPooling):
 
 
 @register_head("sice")
-class ConvergedSice(MomentPooling):
+class ConvergedSice(CovariancePooling):
     """SICE: S/√(tr S) for the S that maximises log det S − tr(CS) − λ‖S‖₁. Size d(d+1)/2.
 
     C = dΣ/tr Σ has a mean diagonal of 1, so that λ = `sparsity` is on the scale of a correlation.
     """
 
     label = "SICE"
-    least_positions = 2
     caveat = "The authors name no solver or scaling; ours is ADMM on Σ at unit mean variance."
     channel_layout = "triangle"
     scale_degree = 0
@@ -81,7 +79,7 @@ class Modulator(nn.Module):
 
 
 @register_head("isice")
-class IterativeSice(MomentPooling):
+class IterativeSice(CovariancePooling):
     """iSICE: S/√(tr S) after `iterations` projected gradient steps from the truncated inverse.
 
     The steps ascend log det S − tr(AS) − λ‖S‖₁, with A = Σ/tr Σ and λ = `sparsity`; their length
@@ -95,7 +93,6 @@ class IterativeSice(MomentPooling):
 
     label = "iSICE"
     later_options = ("normalise",)
-    least_positions = 2
     channel_layout = "triangle"
     scale_degree: int | None = 0
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from spdlib.heads.masks import by_selection, mask_weights, with_equal_moments
+from spdlib.heads.masks import by_selection, mask_weights, mean_and_deviations
 
 
 class Pooling(nn.Module):
@@ -43,6 +44,12 @@ class Pooling(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.label = vars(cls).get("label", cls.__name__)
+        # A head's shortcut for masks need not hold for a user's variant with another `forward`.
+        varies_a_head = not cls.__module__.startswith("spdlib.") and all(
+            base.__module__ != __name__ for base in cls.__bases__
+        )
+        if varies_a_head and "forward" in vars(cls) and "masked" not in vars(cls):
+            cls.masked = Pooling.masked  # type: ignore[method-assign]
 
     @classmethod
     def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
@@ -72,11 +79,23 @@ class MomentPooling(Pooling):
     """A pooling that depends on the features through their mean and covariance alone."""
 
     def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self(with_equal_moments(x, mask))
+        return self(torch.add(*mean_and_deviations(x, mask)))
+
+
+class CovariancePooling(MomentPooling):
+    """A pooling that depends on the features through their covariance alone."""
+
+    least_positions = 2
+
+    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
+        return self(mean_and_deviations(x, mask)[1])
 
 
 class WeightedPooling(Pooling):
-    """A pooling whose `forward` takes `weights` (B, 1, n) for its means over the positions."""
+    """A pooling whose `forward` takes `weights` (B, 1, n) for its means over the positions.
+
+    They are n/m at a mask's m positions, and 0 at the others.
+    """
 
     def masked(self, x: Tensor, mask: Tensor) -> Tensor:
         return self(x, mask_weights(mask, x.dtype))

@@ -1,12 +1,13 @@
 """Laws on what a head takes and returns: shapes, layouts, masks and symmetries."""
 
 import copy
+import itertools
 
 import torch
 from torch.nn.utils import parameters_to_vector
 
 from spdlib.functional.triangle import symmetric_matrix, triangle_size, upper_triangle
-from spdlib.heads import create_head
+from spdlib.heads import Head, create_head
 from spdlib.laws.tools import (
     WIDTH,
     Law,
@@ -98,18 +99,22 @@ def masks_in_evaluation(name: str) -> str | None:
     heads = [head for dim in (None, WIDTH) for head in variants(name, dim)]
     if not heads[0].pooling.orderless:
         return _NEEDS_A_GRID
-    mask = _random_mask([10, 5, 12])
-    x = features().masked_fill(~mask[:, None], torch.nan)
-    for head in (head.double().eval() for head in heads if head.pooling.orderless):
-
-        def one_by_one(x: torch.Tensor, head: torch.nn.Module = head) -> torch.Tensor:
-            return torch.cat([head(x[i, :, kept][None]) for i, kept in enumerate(mask)])
-
-        output, gradient = output_and_gradient(with_fixed_draws(head, mask=mask), x)
-        expected, expected_gradient = output_and_gradient(one_by_one, x)
-        require_close(output, expected, "The masked output")
-        require_close(gradient, expected_gradient, "The masked gradient", 1e-5)
+    for head, counts in itertools.product(heads, [[10, 5, 12], [1, 1, 1]]):
+        if head.pooling.orderless:
+            _compare_with_removal(head.double().eval(), _random_mask(counts))
     return None
+
+
+def _compare_with_removal(head: Head, mask: torch.Tensor) -> None:
+    def one_by_one(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([head(x[i, :, kept][None]) for i, kept in enumerate(mask)])
+
+    x = features().masked_fill(~mask[:, None], torch.nan)
+    output, gradient = output_and_gradient(with_fixed_draws(head, mask=mask), x)
+    expected, expected_gradient = output_and_gradient(one_by_one, x)
+    require_close(output, expected, "The masked output")
+    if mask.sum() > len(mask):  # At a single position many heads have a kink.
+        require_close(gradient, expected_gradient, "The masked gradient", 1e-5)
 
 
 def masks_in_training(name: str) -> str | None:
