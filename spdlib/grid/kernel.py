@@ -13,8 +13,8 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 from nbclient.exceptions import DeadKernelError
 
-# Its warnings are about parameters, which the notebooks check better themselves.
-logging.getLogger("papermill").setLevel(logging.ERROR)
+# It would warn of parameters, which the notebooks check better, and repeat the errors raised here.
+logging.getLogger("papermill").setLevel(logging.CRITICAL)
 
 #: Undoes what a notebook may have changed for its whole process.
 _RESET = """
