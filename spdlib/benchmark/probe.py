@@ -29,7 +29,7 @@ class Synthetic:
     def __init__(self, images: int, classes: int, first: int = 0) -> None:
         self.labels, self.first = torch.arange(images) % classes, first
         generator = torch.Generator().manual_seed(0)
-        self.means = 0.28 * torch.randn(classes, _CHANNELS, 1, 1, generator=generator)
+        self.means = 0.07 * torch.randn(classes, _CHANNELS, 1, 1, generator=generator)
         self.scales = torch.arange(1.0, _CHANNELS + 1).pow(-0.5)[:, None, None]
 
     def batches(self, source: str, indices: Tensor) -> Iterator[Tensor]:

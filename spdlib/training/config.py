@@ -40,7 +40,7 @@ MODERN = Recipe(5e-5, 1.0, 0.05, 0.05, 50)
 FROM_SCRATCH = Recipe(1e-2, 1.0, 1e-4, 1e-4, 50, milestones=(15, 30, 45))
 FROZEN = Recipe(1e-2, 1.0, 1e-4, 1e-4, 32, epochs=10)
 # The rate is for steps that begin at a finished run; docs/training.md says how it was chosen.
-CONTINUED = Recipe(1e-5, 1.0, 1e-4, 1e-4, 32, epochs=10)
+CONTINUED = Recipe(3e-6, 1.0, 1e-4, 1e-4, 32, epochs=10)
 
 #: The parameters that a probe has no use for.
 GRADIENT_ONLY = {field.name for field in fields(Recipe)} - {"image_size"}
