@@ -145,7 +145,7 @@ def _symmetric(name: str, a: Tensor) -> Tensor:
 
     on_real_values(check, a)
     a = at_least_float32(a)
-    return (a + a.mT) / 2
+    return torch.lerp(a, a.mT, 0.5)
 
 
 def _correlation(name: str, a: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ def test_a_gpu_is_within_tolerance_at_the_published_width(name, n, matmul, matmu
 def test_eigh_is_tried_again_in_float64(silently, monkeypatch):
     eigh = torch.linalg.eigh
 
-    def failing(a):
+    def failing(a, *triangle):
         if a.dtype == torch.float64:
             return eigh(a)
         if silently:
@@ -186,3 +186,14 @@ def test_a_variant_of_a_built_in_head_does_not_inherit_its_shortcut_for_masks():
 
     x, mask = torch.randn(1, 4, 9), torch.arange(9)[None] < 5
     assert torch.equal(Head(4, None, Largest(4))(x, mask), x[..., :5].amax(2))
+
+
+def test_many_dead_channels_which_defeat_some_float32_eigensolvers():
+    x = (correlated_features(4, 256, 400) * (torch.rand(4, 256, 1) > 0.7)).float()
+    assert (
+        relative_error(create_head("isice", 256, dim=None)(x), reference.isice(x.double())) < 2e-5
+    )
+    assert (
+        relative_error(create_head("mpn_cov", 256, dim=None)(x), reference.mpn_cov(x.double()))
+        < 1e-4
+    )

@@ -4,6 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,19 +30,24 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def _spent(device: torch.device) -> float:
+    """`now`, or with one CPU thread the process's CPU time, which other programs don't disturb."""
+    alone = device.type == "cpu" and torch.get_num_threads() == 1
+    return time.process_time() if alone else now(device)
+
+
 def race(
     calls: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
 ) -> dict[str, float]:
     """Each call's median time in milliseconds, over at least 3 rounds and about `seconds`.
 
     The calls alternate strictly, so that a busy spell of the machine slows them all alike, and
-    none finds the caches as it left them. With one CPU thread the clock is the process's CPU time.
+    none finds the caches as it left them.
     """
     for call in calls.values():
         call()
     times: dict[str, list[float]] = {name: [] for name in calls}
-    alone = device.type == "cpu" and torch.get_num_threads() == 1
-    clock = time.process_time if alone else lambda: now(device)
+    clock = partial(_spent, device)
     rounds, end = 0, clock() + seconds
     while rounds < 3 or clock() < end:
         for name, call in calls.items():
@@ -65,10 +71,10 @@ def passes(
     leaf, upstream = x.detach().requires_grad_(), torch.randn_like(infer())
 
     def train() -> None:
-        start = time.perf_counter()
+        start = 0.0 if forward_times is None else _spent(x.device)
         output = layer(leaf)
         if forward_times is not None:
-            forward_times.append(1000 * (now(x.device) - start))
+            forward_times.append(1000 * (_spent(x.device) - start))
         torch.autograd.grad(output, leaf, upstream)
 
     return train

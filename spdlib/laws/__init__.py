@@ -1,5 +1,7 @@
 """Laws that every head obeys, a user's own included. `spdlib check` and the test suite run them."""
 
+import warnings
+
 import torch
 
 from spdlib.heads import create_head
@@ -12,7 +14,8 @@ LAWS: list[Law] = [*inputs.LAWS, *numerics.LAWS, *derivatives.LAWS]
 def check(head: str) -> bool:
     """Print a line for each law, and return whether they all hold. `head` may name a file."""
     failures = 0
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`torch.jit.script`")  # torch's forward mode uses it.
         create_head(head, WIDTH, dim=None)  # A head that can't be built is an error, said once.
         for law in LAWS:
             torch.manual_seed(0)
