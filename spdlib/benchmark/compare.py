@@ -35,7 +35,7 @@ def features(paths):
     images = ([view(Image.open(path).convert("RGB")) for path in batch] for batch in batches)
     return torch.cat([model(torch.stack(batch)) for batch in images]).numpy()
 
-classifier = make_pipeline(StandardScaler(), LogisticRegressionCV(max_iter=1000))
+classifier = make_pipeline(StandardScaler(), LogisticRegressionCV())
 print(100 * classifier.fit(features(train), train_labels).score(features(test), test_labels))
 """
 
