@@ -1,5 +1,7 @@
 """The figures of a comparison."""
 
+import textwrap
+
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
@@ -41,14 +43,14 @@ def plot_confusion(outcome: Outcome) -> Figure:
     counts = (labels[:, None] == shown).T.astype(int) @ (guesses[:, None] == shown)
     shares = counts / np.bincount(labels, minlength=len(classes))[shown, None].clip(1)
 
-    side = 3 + 0.2 * len(shown)
+    side = 4 + 0.2 * len(shown)
     fig, ax = plt.subplots(figsize=(side, side))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for row, column in np.argwhere(counts):
         colour = "white" if shares[row, column] > 0.5 else "black"
         style = {"ha": "center", "va": "center", "size": 7, "color": colour, "in_layout": False}
         ax.text(column, row, counts[row, column], **style)  # type: ignore[arg-type]
-    names = [_short(classes[label]) for label in shown]
+    names = [literal(classes[label][:50]) for label in shown]
     ax.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor")
     ax.set_yticks(range(len(shown)), names)
     some = f", {len(shown)} most confused classes" if len(shown) < len(classes) else ""
@@ -68,7 +70,7 @@ def plot_evidence(outcome: Outcome, model: TrainedModel) -> Figure:
     groups = {title: indices for title, indices in groups.items() if len(indices)}
     colours = model.backbone.mean, model.backbone.std
 
-    fig = plt.figure(figsize=(1.6 * EXAMPLES, 3.7 * len(groups)))
+    fig = plt.figure(figsize=(1.6 * EXAMPLES, 4 * len(groups)))
     panels = fig.subfigures(len(groups), squeeze=False).flat
     for panel, (title, indices) in zip(panels, groups.items(), strict=True):
         panel.suptitle(title)
@@ -78,14 +80,14 @@ def plot_evidence(outcome: Outcome, model: TrainedModel) -> Figure:
         for i, (above, below) in zip(indices, axes.T, strict=False):
             image, guess = model.preprocess(data.root / data.test.paths[i]), int(outcome.guesses[i])
             show_image(above, image, *colours)
-            above.set_title(_short(data.classes[outcome.labels[i]]), size=7)
+            above.set_title(_wrapped(data.classes[outcome.labels[i]], 26), size=7)
             show_image(below, image, *colours, grey=True)
             show_heat_map(below, heat_map(model, image, guess, most_side=7)[0])
-            caption = f"→ {_short(data.classes[guess], 18)}, {outcome.confidence[i]:.0%}"
-            below.set_xlabel(caption, size=7)
+            caption = f"→ {outcome.confidence[i]:.0%} {data.classes[guess]}"
+            below.set_xlabel(_wrapped(caption, 26), size=7)
     return fig
 
 
-def _short(name: str, width: int = 24) -> str:
-    """A name that fits a plot. The tables have the whole names."""
-    return literal(name if len(name) <= width else f"{name[: width // 2]}…{name[1 - width // 2 :]}")
+def _wrapped(name: str, width: int) -> str:
+    """A name on at most three lines. The tables have the whole names."""
+    return literal(textwrap.fill(name, width, max_lines=3, placeholder="…"))
