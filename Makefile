@@ -3,7 +3,7 @@
 .DEFAULT_GOAL := help
 .SUFFIXES:
 .PHONY: help setup demo quick reproduce plan runs tables gallery compare data bench book lab \
-	notebooks test test-slurm lint clean
+	notebooks test test-slurm test-browser lint clean
 
 # Commands read these from the environment, unexpanded, so that any character stays text.
 VARIABLES := DATA RUNS TIER TABLES NOTEBOOKS DATASETS BACKBONES HEADS SEEDS DIM CLASSES FOLDERS \
@@ -85,7 +85,7 @@ book: demo ## Build the executed notebooks as a site in build/book
 	@$(PY) book/build.py $(PROFILE)
 
 lab: setup ## Open the notebooks in JupyterLab
-	$(PY) -m jupyterlab --notebook-dir=. --ServerApp.default_url=/lab/tree/notebooks
+	$(PY) -m jupyterlab --notebook-dir=. --LabApp.default_url=/lab/tree/notebooks
 
 notebooks: setup ## Bring each notebook's .py and .ipynb in step, from the newer one
 	$(PY) -m jupytext --sync notebooks/*.py $(patsubst %.ipynb,%.py,$(wildcard examples/*.ipynb))
@@ -95,6 +95,9 @@ test: setup ## Run the tests
 
 test-slurm: setup ## Start a one-node Slurm, run a tiny grid on it and stop it (as root)
 	OMP_NUM_THREADS=1 $(PY) -m pytest tests/slurm_cluster.py
+
+test-browser: book ## Check JupyterLab and the book in Chromium; needs chromium and playwright
+	OMP_NUM_THREADS=1 $(PY) -m pytest tests/in_browser.py
 
 lint: setup ## Check style, types, and that the notebook pairs are in step
 	$(PY) -m ruff check .

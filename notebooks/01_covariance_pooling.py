@@ -26,7 +26,8 @@
 #
 # You need linear algebra and some PyTorch. Every formula is followed by its code and by a `check`,
 # which stops the notebook unless two tensors agree. Plotting code and solutions are folded: click
-# to open them. The first run downloads ResNet-18's weights.
+# to open them. The first run downloads ResNet-18's weights. [Notation](../docs/notation.md) lists
+# the symbols, the terms and the sources.
 
 # %% tags=["parameters"]
 profile = "demo"  # figures are saved in <figures_dir>/<profile>
@@ -65,8 +66,10 @@ NAME = "01_covariance_pooling"
 # \Sigma = \frac1n \sum_{i=1}^n (x_i - \mu)(x_i - \mu)^\top = \frac1n \bar X \bar X^\top .
 # $$
 #
-# Here $\bar X$ is $X$ with $\mu$ taken from each column. $\mu_a$ says how much channel $a$ fires.
-# $\Sigma_{ab}$ says whether channels $a$ and $b$ fire *in the same places*.
+# Here $\bar X$ is $X$ with $\mu$ taken from each column. $\mu_p$ says how much channel $p$ fires.
+# $\Sigma_{pq}$ says whether channels $p$ and $q$ fire *in the same places*.
+#
+# Such a summary, the layer between the last feature map and the classifier, is called a *head*.
 
 
 # %%
@@ -170,16 +173,17 @@ save_figure(fig, f"{NAME}_features", profile, figures_dir, note=credit)
 # positive semidefinite, so
 #
 # $$
-# \Sigma = U \operatorname{diag}(\lambda) \, U^\top, \qquad U^\top U = I, \qquad \lambda_i \ge 0 .
+# \Sigma = U \operatorname{diag}(a) \, U^\top, \qquad U^\top U = I, \qquad a_i \ge 0 .
 # $$
 #
-# Each column of $U$ is a mixture of channels, and its eigenvalue $\lambda_i$ is the variance of
-# that mixture over the image.
+# Each column of $U$ is a mixture of channels, and its eigenvalue $a_i$ is the variance of
+# that mixture over the image. If none of them is zero, the matrix is *symmetric positive definite*,
+# or SPD, which is the name by which the papers call these representations.
 
 # %%
 eigenvalues, u = torch.linalg.eigh(sigma)
-check("Σ = U diag(λ) Uᵀ", u * eigenvalues @ u.T, sigma)
-check("λ is the variance along U", (u.T @ x).var(1, correction=0), eigenvalues)
+check("Σ = U diag(a) Uᵀ", u * eigenvalues @ u.T, sigma)
+check("the eigenvalues are the variances along U", (u.T @ x).var(1, correction=0), eigenvalues)
 print(f"5 of the {d} eigenvalues hold {eigenvalues[-5:].sum() / sigma.trace():.0%} of the variance")
 
 # %% jupyter={"source_hidden": true}
@@ -190,7 +194,7 @@ for (size, features), style in zip(maps.items(), (":", "-", "--"), strict=True):
     shares = (spectrum / spectrum.sum()).clamp_min(1e-16)
     label = f"{size} pixels, n = {features[0].numel()}"
     ax.semilogy(range(1, d + 1), shares, style, color="black", label=label)
-ax.set(xlabel="eigenvalue, largest first", ylabel="share of the variance, λ / tr Σ")
+ax.set(xlabel="eigenvalue, largest first", ylabel="share of the variance, a / tr Σ")
 ax.set(title=f"The spectrum of Σ, d = {d}", xlim=(0, d), ylim=(1e-10, 1))
 ax.legend()
 save_figure(fig, f"{NAME}_spectra", profile, figures_dir, note=credit)
@@ -282,7 +286,7 @@ save_figure(fig, f"{NAME}_channels_resolution", profile, figures_dir, note=note)
 # remedy is a *matrix function*, which keeps the directions and changes the variances:
 #
 # $$
-# f(\Sigma) = U \operatorname{diag}\big(f(\lambda)\big) \, U^\top .
+# f(\Sigma) = U \operatorname{diag}\big(f(a)\big) \, U^\top .
 # $$
 #
 # This is not $f$ applied to each entry. The square root, for instance, is the matrix whose square
@@ -304,7 +308,7 @@ a = with_ridge(sigma)
 root, log, inverse = (matrix_function(a, f) for f in (torch.sqrt, torch.log, torch.reciprocal))
 check("the root squares to A", root @ root, a)
 check("exp undoes the logarithm", torch.linalg.matrix_exp(log), a)
-check("1/λ gives the inverse", inverse, torch.linalg.inv(a))
+check("1/a gives the inverse", inverse, torch.linalg.inv(a))
 check("the root is spdlib's mpn_cov", root, head_matrix("mpn_cov", x), 1e-6)
 check("the logarithm is spdlib's deepcov", log, head_matrix("deepcov", x), 1e-6)
 
@@ -312,10 +316,10 @@ check("the logarithm is spdlib's deepcov", log, head_matrix("deepcov", x), 1e-6)
 # Figure: three functions of one spectrum
 spectrum = torch.linalg.eigvalsh(a).flip(0)
 panels = [
-    ("Covariance", "λ", spectrum, a, "black"),
-    ("Square root (MPN-COV)", "√λ", spectrum.sqrt(), root, head_colour("mpn_cov")),
-    ("Logarithm (DeepCOV)", "log λ", spectrum.log(), log, head_colour("deepcov")),
-    ("Inverse", "1 / λ", 1 / spectrum, inverse, "black"),
+    ("Covariance", "a", spectrum, a, "black"),
+    ("Square root (MPN-COV)", "√a", spectrum.sqrt(), root, head_colour("mpn_cov")),
+    ("Logarithm (DeepCOV)", "log a", spectrum.log(), log, head_colour("deepcov")),
+    ("Inverse", "1 / a", 1 / spectrum, inverse, "black"),
 ]
 fig, axes = plt.subplots(2, 4, figsize=(10, 4.4))
 for (top, bottom), (title, symbol, values, matrix, colour) in zip(axes.T, panels, strict=True):
@@ -345,8 +349,8 @@ save_figure(fig, f"{NAME}_matrix_functions", profile, figures_dir, note=note)
 # **1.** Shuffle the positions of $X$. What happens to $\Sigma$? And if you shuffle each channel's
 # positions separately, what happens to $\mu$, to the diagonal of $\Sigma$ and to the rest?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 1
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 1
 # Σ is a sum over positions, so their order is lost. Separate shuffles keep each channel's mean
 # and variance but break up the pairs: only chance is left off the diagonal.
 check("Σ ignores the order", covariance(x[:, torch.randperm(n)]), sigma)
@@ -359,8 +363,8 @@ assert covariance(apart)[0, 1].abs() < 0.1 * covariance(rising)[0, 1]
 # **2.** *Bilinear pooling* does not centre: $B = XX^\top / n$. Write $B$ in terms of $\mu$ and
 # $\Sigma$. Which of the three notices a constant added to a channel?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 2
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 2
 # X = X̄ + μ1ᵀ and X̄1 = 0, so the cross terms vanish and B = Σ + μμᵀ. μ and B notice; Σ does not.
 check("B = Σ + μμᵀ", sigma + torch.outer(average(x), average(x)), x @ x.T / n)
 check("Σ ignores constants", covariance(x + torch.randn(d, 1)), sigma)
@@ -369,8 +373,8 @@ check("Σ ignores constants", covariance(x + torch.randn(d, 1)), sigma)
 # **3.** Multiply the features by $c > 0$. What happens to the root, the logarithm and the inverse?
 # Which entries of the logarithm change?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 3
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 3
 # Σ and its ridge grow by c², and U stays. So the root grows by c, the inverse shrinks by c², and
 # the logarithm gains U (2 log c) Uᵀ = (2 log c) I: only its diagonal changes.
 c = torch.tensor(3.0, dtype=torch.float64)
@@ -380,11 +384,11 @@ check("inverse", matrix_function(scaled, torch.reciprocal), inverse / c**2)
 check("logarithm", matrix_function(scaled, torch.log), log + torch.diag(2 * c.log().expand(d)))
 
 # %% [markdown]
-# **4.** A linear classifier on $\Sigma$ computes the score $\sum_{ab} W_{ab} \Sigma_{ab}$. Show
+# **4.** A linear classifier on $\Sigma$ computes the score $\sum_{pq} W_{pq} \Sigma_{pq}$. Show
 # that this is the average of one score per position. What kind of function is that score?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 4
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 4
 # Σ is the mean of x̄ᵢx̄ᵢᵀ, so the score is the mean of x̄ᵢᵀWx̄ᵢ. Each position casts a vote that is
 # quadratic in its features, where under GAP it is linear.
 w = torch.randn(d, d, dtype=torch.float64)

@@ -17,6 +17,7 @@
 #
 # [Notebook 01](01_covariance_pooling.ipynb) ended with $f(\Sigma)$, a function applied to a
 # covariance's eigenvalues. To train the layers below it, we need its gradient.
+# [Notation](../docs/notation.md) lists the symbols and the sources.
 #
 # **You will learn**
 #
@@ -62,11 +63,11 @@ NAME = "02_matrix_function_gradients"
 # \qquad \langle A, B \rangle = \operatorname{tr}(A^\top B) .
 # $$
 #
-# That gives a recipe for the backward pass of any layer $Z(X)$, given the gradient
-# $H = \partial J / \partial Z$ that arrives from above:
+# That gives a recipe for the backward pass of any layer $R(X)$, given the gradient
+# $H = \partial J / \partial R$ that arrives from above:
 #
-# 1. Write $\delta Z$ in terms of $\delta X$, by the product rule.
-# 2. Put it into $\delta J = \langle H, \delta Z \rangle$.
+# 1. Write $\delta R$ in terms of $\delta X$, by the product rule.
+# 2. Put it into $\delta J = \langle H, \delta R \rangle$.
 # 3. Move everything off $\delta X$. What then stands on the left is the gradient.
 #
 # Three moves suffice for step 3. They follow from $\operatorname{tr}(AB) = \operatorname{tr}(BA)$
@@ -90,7 +91,7 @@ check("a transpose crosses over", inner(h, e.T), inner(h.T, e))
 check("a mask crosses over", inner(h, m * e), inner(m * h, e))
 
 # %% [markdown]
-# Try it on $Z = XX^\top$. The product rule gives $\delta Z = \delta X X^\top + X \delta X^\top$, so
+# Try it on $R = XX^\top$. The product rule gives $\delta R = \delta X X^\top + X \delta X^\top$, so
 #
 # $$
 # \delta J = \langle H, \delta X X^\top \rangle + \langle H, X \delta X^\top \rangle
@@ -103,56 +104,57 @@ check("a mask crosses over", inner(h, m * e), inner(m * h, e))
 
 # %%
 def autograd(layer, x, h):
-    """∂J/∂X, when ∂J/∂Z = H."""
+    """∂J/∂X, when ∂J/∂R = H."""
     x = x.clone().requires_grad_()
     return torch.autograd.grad(layer(x), x, h)[0]
 
 
 def finite_difference(layer, x, dx, t=1e-6):
-    """δZ for the nudge δX."""
+    """δR for the nudge δX."""
     return (layer(x + t * dx) - layer(x - t * dx)) / (2 * t)
 
 
 x, dx = torch.randn(2, 6, 20)
-check("δZ", dx @ x.T + x @ dx.T, finite_difference(lambda x: x @ x.T, x, dx), 1e-7)
+check("δR", dx @ x.T + x @ dx.T, finite_difference(lambda x: x @ x.T, x, dx), 1e-7)
 check("∂J/∂X", (h + h.T) @ x, autograd(lambda x: x @ x.T, x, h))
 
 # %% [markdown]
 # ## The Daleckii–Krein formula
 #
-# Now let $Z = f(A)$, for a symmetric $A = U \Lambda U^\top$. It is tempting to differentiate $U$
-# and $\Lambda$. Don't: start with a power, $f(A) = A^p$, which needs only the product rule.
+# Now let $R = f(A)$, for a symmetric $A = U D U^\top$, with the eigenvalues $a_i$ on the diagonal
+# of $D$. It is tempting to differentiate $U$ and $D$.
+# Don't: start with a power, $f(A) = A^p$, which needs only the product rule.
 #
 # $$
-# \delta (A^p) = \sum_{k=0}^{p-1} A^k \, \delta A \, A^{p-1-k} .
+# \delta (A^p) = \sum_{m=0}^{p-1} A^m \, \delta A \, A^{p-1-m} .
 # $$
 #
 # Look at this in the basis of eigenvectors, writing $\tilde E = U^\top E U$ for any $E$. There $A$
-# is diagonal. On the left it scales row $i$ by $\lambda_i$, and on the right it scales column $j$
-# by $\lambda_j$. So each entry is merely multiplied by a number, a geometric sum:
+# is diagonal. On the left it scales row $i$ by $a_i$, and on the right it scales column $j$
+# by $a_j$. So each entry is merely multiplied by a number, a geometric sum:
 #
 # $$
-# \widetilde{\delta Z}_{ij}
-# = \Big( \sum_{k=0}^{p-1} \lambda_i^k \lambda_j^{p-1-k} \Big) \widetilde{\delta A}_{ij}
-# = \frac{\lambda_i^p - \lambda_j^p}{\lambda_i - \lambda_j} \, \widetilde{\delta A}_{ij} .
+# \widetilde{\delta R}_{ij}
+# = \Big( \sum_{m=0}^{p-1} a_i^m a_j^{p-1-m} \Big) \widetilde{\delta A}_{ij}
+# = \frac{a_i^p - a_j^p}{a_i - a_j} \, \widetilde{\delta A}_{ij} .
 # $$
 #
-# If $\lambda_i = \lambda_j$, the sum is simply $p \lambda_i^{p-1}$, the derivative. Both sides are
+# If $a_i = a_j$, the sum is simply $p a_i^{p-1}$, the derivative. Both sides are
 # linear in $f$, so what holds for powers holds for polynomials. And polynomials approximate any
 # continuously differentiable $f$, slope and all. Hence
 #
 # $$
-# \delta Z = U \big( G \circ (U^\top \delta A \, U) \big) U^\top, \qquad
-# G_{ij} = \begin{cases}
-# \dfrac{f(\lambda_i) - f(\lambda_j)}{\lambda_i - \lambda_j} & \lambda_i \ne \lambda_j, \\
-# f'(\lambda_i) & \lambda_i = \lambda_j .
+# \delta R = U \big( L \circ (U^\top \delta A \, U) \big) U^\top, \qquad
+# L_{ij} = \begin{cases}
+# \dfrac{f(a_i) - f(a_j)}{a_i - a_j} & a_i \ne a_j, \\
+# f'(a_i) & a_i = a_j .
 # \end{cases}
 # $$
 
 
 # %%
 def chord_slopes(eigenvalues, f):
-    """G. Eigenvalues that agree to six digits count as tied: their quotient is mostly rounding."""
+    """L. Eigenvalues that agree to six digits count as tied: their quotient is mostly rounding."""
     rise, run = f(eigenvalues)[:, None] - f(eigenvalues), eigenvalues[:, None] - eigenvalues
     tangent = autograd(f, eigenvalues, torch.ones_like(eigenvalues))
     tied = run.abs() <= 1e-6 * eigenvalues.abs() + 1e-14
@@ -165,7 +167,7 @@ def daleckii_krein(a, f, e):
 
 
 def through_eigh(f):
-    """The layer A -> U f(Λ) Uᵀ, on plain autograd."""
+    """The layer A -> U f(D) Uᵀ, on plain autograd."""
     return lambda a: reference.matrix_function(a, f)
 
 
@@ -173,15 +175,26 @@ a, da = reference.covariance(x), e + e.T
 product_rule = da @ a @ a + a @ da @ a + a @ a @ da
 check("δ(A³)", daleckii_krein(a, lambda t: t**3, da), product_rule)
 for f in (torch.sqrt, torch.log, torch.reciprocal):
-    dz = finite_difference(through_eigh(f), a, da)
-    check(f"δZ for {f.__name__}", daleckii_krein(a, f, da), dz, tolerance=1e-7)
+    dr = finite_difference(through_eigh(f), a, da)
+    check(f"δR for {f.__name__}", daleckii_krein(a, f, da), dr, tolerance=1e-7)
 
 # %% [markdown]
-# That was step 1 of the recipe. For step 3, move the outer $U$s across, then $G$, then the inner
-# $U$s. The same expression comes out, with $H$ in the place of $\delta A$:
+# That was step 1 of the recipe. Steps 2 and 3 put it into $\delta J = \langle H, \delta R \rangle$
+# and make three moves. The outer $U$s cross over, then $L$ does, and then the inner $U$s:
 #
 # $$
-# \frac{\partial J}{\partial A} = U \big( G \circ (U^\top H U) \big) U^\top .
+# \begin{aligned}
+# \delta J &= \big\langle H, \; U \big( L \circ (U^\top \delta A \, U) \big) U^\top \big\rangle \\
+# &= \big\langle U^\top H U, \; L \circ (U^\top \delta A \, U) \big\rangle \\
+# &= \big\langle L \circ (U^\top H U), \; U^\top \delta A \, U \big\rangle \\
+# &= \big\langle U \big( L \circ (U^\top H U) \big) U^\top, \; \delta A \big\rangle .
+# \end{aligned}
+# $$
+#
+# So the same expression comes out, with $H$ in the place of $\delta A$:
+#
+# $$
+# \frac{\partial J}{\partial A} = U \big( L \circ (U^\top H U) \big) U^\top .
 # $$
 #
 # *Rotate, scale each entry, rotate back.* Only symmetric nudges keep $A$ symmetric, so only the
@@ -189,18 +202,23 @@ for f in (torch.sqrt, torch.log, torch.reciprocal):
 
 # %%
 h = h + h.T
+eigenvalues, u = torch.linalg.eigh(a)
+slopes, dj = chord_slopes(eigenvalues, torch.sqrt), inner(h, daleckii_krein(a, torch.sqrt, da))
+check("the outer Us cross over", inner(u.T @ h @ u, slopes * (u.T @ da @ u)), dj)
+check("L crosses over", inner(slopes * (u.T @ h @ u), u.T @ da @ u), dj)
+check("the inner Us cross over", inner(u @ (slopes * (u.T @ h @ u)) @ u.T, da), dj)
 for f in (torch.sqrt, torch.log, torch.reciprocal):
     check(f"∂J/∂A for {f.__name__}", daleckii_krein(a, f, h), autograd(through_eigh(f), a, h))
 
 # %% jupyter={"source_hidden": true}
-# Figure: what G is, and what it looks like
+# Figure: what L is, and what it looks like
 fig, (left, *others) = plt.subplots(1, 3, figsize=(9.6, 3.1), width_ratios=(1.15, 1, 1))
 t = torch.linspace(0, 1, 400)
-left.plot(t, t.sqrt(), color=head_colour("mpn_cov"), linewidth=2.5, label="f(λ) = √λ")
-left.plot([0.09, 0.81], [0.3, 0.9], "o-", color="black", label="chord: slope $G_{ij}$")
-left.plot([0, 0.3], [0.15, 0.65], "--", color="black", label="tangent: slope $G_{ii}$")
-left.set_xticks([0, 0.09, 0.81, 1], ["0", "$λ_i$", "$λ_j$", "1"])
-left.set(xlabel="eigenvalue λ", ylabel="f(λ)", title="G holds the slopes of chords")
+left.plot(t, t.sqrt(), color=head_colour("mpn_cov"), linewidth=2.5, label="f(a) = √a")
+left.plot([0.09, 0.81], [0.3, 0.9], "o-", color="black", label="chord: slope $L_{ij}$")
+left.plot([0, 0.3], [0.15, 0.65], "--", color="black", label="tangent: slope $L_{ii}$")
+left.set_xticks([0, 0.09, 0.81, 1], ["0", "$a_i$", "$a_j$", "1"])
+left.set(xlabel="eigenvalue a", ylabel="f(a)", title="L holds the slopes of chords")
 left.legend(loc="lower right")
 spectrum = torch.logspace(-4, 0, 17)
 for ax, f, name in zip(others, (torch.sqrt, torch.log), ("square root", "logarithm"), strict=True):
@@ -208,14 +226,15 @@ for ax, f, name in zip(others, (torch.sqrt, torch.log), ("square root", "logarit
         spectrum.log10(), spectrum.log10(), chord_slopes(spectrum, f), norm=LogNorm(0.5, 1e4)
     )
     ax.set(
-        xlabel=r"$\log_{10} λ_j$", ylabel=r"$\log_{10} λ_i$", title=f"G for the {name}", aspect=1
+        xlabel=r"$\log_{10} a_j$", ylabel=r"$\log_{10} a_i$", title=f"L for the {name}", aspect=1
     )
     ax.set(xticks=range(-4, 1), yticks=range(-4, 1))
-fig.colorbar(image, cax=others[1].inset_axes((1.05, 0, 0.06, 1)), label="$G_{ij}$")
+fig.colorbar(image, cax=others[1].inset_axes((1.05, 0, 0.06, 1)), label="$L_{ij}$")
 save_figure(fig, f"{NAME}_chords", profile, figures_dir)
 
 # %% [markdown]
-# $G$ is a table of gains. It is smooth across the diagonal, where the eigenvalues tie, and it is
+# $L$, the Loewner matrix of $f$, is a table of gains.
+# It is smooth across the diagonal, where the eigenvalues tie, and it is
 # large only where *both* eigenvalues are small. There the logarithm amplifies the gradient far
 # more than the root does, and in just the directions that the image says least about.
 #
@@ -224,13 +243,12 @@ save_figure(fig, f"{NAME}_chords", profile, figures_dir)
 # Autograd cannot see $f(A)$ whole. It differentiates the eigenvectors on their own, and
 #
 # $$
-# \delta u_j = \sum_{i \ne j} \frac{u_i^\top \delta A \, u_j}{\lambda_j - \lambda_i} \, u_i .
+# \delta u_j = \sum_{i \ne j} \frac{u_i^\top \delta A \, u_j}{a_j - a_i} \, u_i .
 # $$
 #
-# (Differentiate $A u_j = \lambda_j u_j$ and multiply by $u_i^\top$.)
+# (Differentiate $A u_j = a_j u_j$ and multiply by $u_i^\top$.)
 
 # %%
-eigenvalues, u = torch.linalg.eigh(a)
 gaps = (eigenvalues - eigenvalues[:, None]).fill_diagonal_(torch.inf)
 _, du = torch.autograd.functional.jvp(lambda a: torch.linalg.eigh(a).eigenvectors, a, da)
 check("δU", u @ (u.T @ da @ u / gaps), du)
@@ -238,9 +256,9 @@ check("δU", u @ (u.T @ da @ u / gaps), du)
 # %% [markdown]
 # At a tie this divides by zero, and rightly so: any rotation of two tied eigenvectors is as good a
 # pair, so they have no derivative. But $f(A)$ does not care which pair was picked. Its factor
-# $f(\lambda_i) - f(\lambda_j)$ would cancel the zero, and autograd never gets to cancel it.
+# $f(a_i) - f(a_j)$ would cancel the zero, and autograd never gets to cancel it.
 #
-# The cure is a layer that saves $U$ and $\lambda$, and applies the formula itself. Test it on the
+# The cure is a layer that saves $U$ and $a$, and applies the formula itself. Test it on the
 # identity, where every eigenvalue ties and the root's gradient must be $f'(1) H = H/2$.
 
 
@@ -257,8 +275,8 @@ class MatrixFunction(torch.autograd.Function):
     def backward(ctx, h):
         eigenvalues, u = ctx.saved_tensors
         with torch.enable_grad():  # for f′
-            g = chord_slopes(eigenvalues, ctx.f)
-        return u @ (g * (u.T @ h @ u)) @ u.T, None
+            slopes = chord_slopes(eigenvalues, ctx.f)
+        return u @ (slopes * (u.T @ h @ u)) @ u.T, None
 
 
 def our_root(a):
@@ -324,10 +342,11 @@ check("the literal formula gives NaN, and spdlib the true slope", inner(gradient
 # ## Newton–Schulz is a scalar function
 #
 # On a GPU, `eigh` is slow and matrix products are fast. So iSQRT-COV and iSICE replace the
-# decomposition by an iteration made of products. Start from $Y_0 = A$ and $Z_0 = I$, and repeat
+# decomposition by an iteration made of products, as [Li et al.](https://arxiv.org/abs/1712.01034)
+# proposed. Start from $Y_0 = A$ and $Z_0 = I$, and repeat
 #
 # $$
-# F = \tfrac12 (3I - Z_k Y_k), \qquad Y_{k+1} = Y_k F, \qquad Z_{k+1} = F Z_k .
+# F = \tfrac12 (3I - Z_N Y_N), \qquad Y_{N+1} = Y_N F, \qquad Z_{N+1} = F Z_N .
 # $$
 #
 # Then $Y \to A^{1/2}$ and $Z \to A^{-1/2}$, provided that $A$'s eigenvalues lie in $(0, 1]$.
@@ -352,13 +371,25 @@ check("Z² tends to the inverse", z @ z, torch.linalg.inv(a))
 # %% [markdown]
 # The papers stop after 5 or 7 steps, not 20. What do they get? Every matrix in the loop is a
 # polynomial in $A$, so all of them share $A$'s eigenvectors, and the loop runs on each eigenvalue
-# $a$ separately. With $y_k = a z_k$, it is Newton's method for $1/z^2 = a$:
+# $a$ separately. Both $y$ and $z$ are multiplied by the same factor, so $y_N = a z_N$ throughout,
+# and only $z$ is left to follow:
 #
 # $$
-# z_0 = 1, \qquad z_{k+1} = \tfrac12 z_k (3 - a z_k^2) .
+# z_0 = 1, \qquad z_{N+1} = \tfrac12 z_N (3 - a z_N^2) .
 # $$
 #
-# So a stopped iteration is a matrix function in its own right, $Z_k = z_k(A)$, and Daleckii–Krein
+# This is Newton's method for $1/z^2 = a$. To find a zero of $g(z) = 1/z^2 - a$, Newton follows the
+# tangent, whose slope is $g'(z) = -2/z^3$, down to the axis:
+#
+# $$
+# z - \frac{g(z)}{g'(z)} = z + \frac{z^3}{2} \Big( \frac{1}{z^2} - a \Big)
+# = \tfrac12 z (3 - a z^2) .
+# $$
+#
+# The divisions cancel. That is the reason to solve $1/z^2 = a$ and not $z^2 = a$: on matrices,
+# every division would be an inverse.
+#
+# So a stopped iteration is a matrix function in its own right, $Z_N = z_N(A)$, and Daleckii–Krein
 # gives its gradient without going back through the loop. Two heads are no more than this. With
 # $A = \Sigma / \operatorname{tr} \Sigma$,
 #
@@ -384,11 +415,16 @@ def inverse_7(a):
     return scalar_z(a, 7) ** 2
 
 
+values = torch.linspace(0.05, 1, 20)
+z = scalar_z(values, 2)
+tangent = autograd(lambda z: 1 / z**2 - values, z, torch.ones(20))
+check("a step is Newton's", scalar_z(values, 3), z - (1 / z**2 - values) / tangent)
+
 x = torch.randn(24, 9)  # fewer positions than channels, so Σ is singular
 sigma = reference.covariance(x)
 a, h = sigma / sigma.trace(), reference.covariance(torch.randn(24, 48))
 root, inverse = MatrixFunction.apply(a, root_5), MatrixFunction.apply(a, inverse_7)
-check("five steps on A are five steps on λ", root, newton_schulz(a, 5)[0])
+check("five steps on A are five steps on its eigenvalues", root, newton_schulz(a, 5)[0])
 loop_gradient = autograd(lambda a: newton_schulz(a, 5)[0], a, h)
 check("and so is their gradient", daleckii_krein(a, root_5, h), loop_gradient)
 check("spdlib's isqrt_cov", sigma.trace().sqrt() * root, head_matrix("isqrt_cov", x), 1e-6)
@@ -400,28 +436,28 @@ t = torch.logspace(-5, 0, 300)
 fig, (left, right) = plt.subplots(1, 2, figsize=(9.4, 3.8))
 for k in range(10):
     for ax, curve, head, label, used in (
-        (left, t * scalar_z(t, k), "isqrt_cov", "k = 5: iSQRT-COV", 5),
-        (right, scalar_z(t, k) ** 2, "precision", "k = 7: Precision", 7),
+        (left, t * scalar_z(t, k), "isqrt_cov", "N = 5: iSQRT-COV", 5),
+        (right, scalar_z(t, k) ** 2, "precision", "N = 7: Precision", 7),
     ):
         chosen = {"color": head_colour(head), "linewidth": 2.5, "label": label, "zorder": 3}
         ax.loglog(t, curve, **(chosen if k == used else {"color": "0.7", "linewidth": 0.9}))
-        ax.text(0.9e-5, curve[0], f"k = {k}", ha="right", va="center", size=7)
+        ax.text(0.9e-5, curve[0], f"N = {k}", ha="right", va="center", size=7)
 left.loglog(t, t.sqrt(), "--", color="black", label="the limit, √a")
 right.loglog(t, 1 / t, "--", color="black", label="the limit, 1/a")
-left.set(title="Towards the root", ylabel="$a\\,z_k(a)$")
-right.set(title="Towards the inverse", ylabel="$z_k(a)^2$", ylim=(0.7, 1e4))
+left.set(title="Towards the root", ylabel="$a\\,z_N(a)$")
+right.set(title="Towards the inverse", ylabel="$z_N(a)^2$", ylim=(0.7, 1e4))
 for ax in (left, right):
     ax.set(xlabel="eigenvalue a of Σ / tr Σ", xlim=(2.5e-6, 1))
     ax.legend(loc="lower right" if ax is left else "upper right")
 save_figure(fig, f"{NAME}_newton_schulz", profile, figures_dir)
 
 # %% [markdown]
-# While $a z^2$ is small, a step just multiplies $z$ by 1.5. So $k$ steps reach the eigenvalues
-# above about $2.25^{-k}$, and leave the others on the way. With 256 channels the *mean* eigenvalue
+# While $a z^2$ is small, a step just multiplies $z$ by 1.5. So $N$ steps reach the eigenvalues
+# above about $2.25^{-N}$, and leave the others on the way. With 256 channels the *mean* eigenvalue
 # is $1/256$, so most of the spectrum is left on the way, and that is useful:
 #
 # - **iSQRT-COV** is a root for the large eigenvalues and a straight line for the small ones. Its
-#   slope, and with it every gain in $G$, is at most $1.5^5 \approx 7.6$. The true root's slope at
+#   slope, and with it every gain in $L$, is at most $1.5^5 \approx 7.6$. The true root's slope at
 #   zero is infinite.
 # - **Precision** is not an inverse. It levels off at $2.25^7 \approx 292$, much as
 #   $1 / (a + 1/292)$ would, and that is why it exists for a singular $\Sigma$.
@@ -491,36 +527,36 @@ save_figure(fig, f"{NAME}_smaller_space", profile, figures_dir, note=note)
 #
 # ## Exercises
 #
-# **1.** Derive the gradient of $Z = A^{-1}$ twice: by differentiating $AZ = I$, and from $G$.
+# **1.** Derive the gradient of $R = A^{-1}$ twice: by differentiating $AR = I$, and from $L$.
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 1
-# δA·Z + A·δZ = 0 gives δZ = −Z·δA·Z, and moving the factors across gives −ZHZ. The chords of 1/λ
-# have slopes G = −1/(λᵢλⱼ): rows scaled by 1/λᵢ and columns by 1/λⱼ, which is the same thing.
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 1
+# δA·R + A·δR = 0 gives δR = −R·δA·R, and moving the factors across gives −RHR. The chords of 1/a
+# have slopes L = −1/(aᵢaⱼ): rows scaled by 1/aᵢ and columns by 1/aⱼ, which is the same thing.
 spd = reference.covariance(torch.randn(24, 100))
-z = torch.linalg.inv(spd)
-check("by the trace trick", -z @ h @ z, autograd(torch.linalg.inv, spd, h))
-check("by Daleckii–Krein", -z @ h @ z, daleckii_krein(spd, torch.reciprocal, h))
+r = torch.linalg.inv(spd)
+check("by the trace trick", -r @ h @ r, autograd(torch.linalg.inv, spd, h))
+check("by Daleckii–Krein", -r @ h @ r, daleckii_krein(spd, torch.reciprocal, h))
 
 # %% [markdown]
-# **2.** Simplify $G$ for the square root so that it needs no special case at a tie. Deduce that the
-# gradient $D$ solves the Lyapunov equation $ZD + DZ = H$, where $Z = A^{1/2}$.
+# **2.** Simplify $L$ for the square root so that it needs no special case at a tie. Deduce that the
+# gradient $W$ solves the Lyapunov equation $RW + WR = H$, where $R = A^{1/2}$.
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 2
-# λᵢ − λⱼ is a difference of squares, so G = 1/(√λᵢ + √λⱼ). In the eigenbasis, then,
-# √λᵢ·Dᵢⱼ + Dᵢⱼ·√λⱼ = Hᵢⱼ, and that is the Lyapunov equation.
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 2
+# aᵢ − aⱼ is a difference of squares, so L = 1/(√aᵢ + √aⱼ). In the eigenbasis, then,
+# √aᵢ·Wᵢⱼ + Wᵢⱼ·√aⱼ = Hᵢⱼ, and that is the Lyapunov equation.
 roots = torch.linalg.eigvalsh(spd).sqrt()
-check("G", 1 / (roots[:, None] + roots), chord_slopes(roots**2, torch.sqrt))
-z, gradient = our_root(spd), autograd(our_root, spd, h)
-check("ZD + DZ = H", z @ gradient + gradient @ z, h)
+check("L", 1 / (roots[:, None] + roots), chord_slopes(roots**2, torch.sqrt))
+r, gradient = our_root(spd), autograd(our_root, spd, h)
+check("RW + WR = H", r @ gradient + gradient @ r, h)
 
 # %% [markdown]
 # **3.** Why divide by the trace before Newton–Schulz? Find the eigenvalue at which the scalar
 # iteration first goes wrong.
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 3
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 3
 # z₁ = (3 − a)/2. At a = 3 that is 0, and z stays there. Just above, z turns negative and finds
 # the wrong root; past a = 5 it diverges. The eigenvalues of Σ/tr Σ are at most 1.
 below, above = torch.tensor(2.9), torch.tensor(3.1)
@@ -529,15 +565,15 @@ check("a = 3.1 finds the negative root", scalar_z(above, 30), -above.rsqrt())
 assert not scalar_z(torch.tensor(5.1), 30).isfinite()
 
 # %% [markdown]
-# **4.** Since $Y_k = A Z_k$, one could drop $Y$ and iterate
+# **4.** Since $Y_N = A Z_N$, one could drop $Y$ and iterate
 # $Z \leftarrow \tfrac12 Z (3I - A Z^2)$ on matrices. Run both forms for 30 steps on a matrix whose
 # eigenvalues span four orders of magnitude. What happens, and why?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 4
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 4
 # The two forms agree only while Z commutes with A, and rounding errors don't commute with it. Near
 # the limit, a step of the short form multiplies entry (i, j) of an error, in the eigenbasis, by
-# (1 − √(λᵢ/λⱼ))/2. That exceeds 1 in size once λᵢ > 9λⱼ, and the error explodes.
+# (1 − √(aᵢ/aⱼ))/2. That exceeds 1 in size once aᵢ > 9aⱼ, and the error explodes.
 spectrum, u = torch.logspace(-4, 0, 24), torch.linalg.qr(torch.randn(24, 24)).Q
 wide, limit = u * spectrum @ u.T, u * spectrum.rsqrt() @ u.T
 

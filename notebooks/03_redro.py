@@ -16,7 +16,8 @@
 # # ReDro: relation dropout
 #
 # A matrix function of a $d \times d$ covariance costs about $d^3$ operations, for every image at
-# every step. ReDro (Rahman, Wang, Sun and Zhou, ECCV 2020) deals the channels into $k$ random
+# every step. [ReDro](https://doi.org/10.1007/978-3-030-58555-6_1) (Rahman, Wang, Sun and Zhou, ECCV
+# 2020) deals the channels into $k$ random
 # groups and drops the covariances *between* groups. One large decomposition becomes $k$ small ones.
 # The groups change from step to step, so every pair of channels gets its turn.
 #
@@ -28,7 +29,9 @@
 # - why the cost falls as $1/k^2$, and why the backward pass can be cheap too.
 #
 # We use the trace trick and the Daleckii–Krein formula of
-# [notebook 02](02_matrix_function_gradients.ipynb).
+# [notebook 02](02_matrix_function_gradients.ipynb). The supplement calls the mask $S$ and the
+# result $Z$. Our [notation](../docs/notation.md) has other uses for those letters, so here they are
+# $M$ and $R$.
 
 # %% tags=["parameters"]
 profile = "demo"  # figures are saved in <figures_dir>/<profile>
@@ -48,7 +51,7 @@ import torch
 from torch.autograd.functional import jvp
 
 from spdlib import reference
-from spdlib.notebook.teaching import check, distance, head_matrix, show_matrix
+from spdlib.notebook.teaching import check, distance, head_matrix, show_matrix, sliders
 from spdlib.report import head_colour, save_figure, use_style
 
 use_style()
@@ -59,11 +62,14 @@ NAME = "03_redro"
 # %% [markdown]
 # ## The four phases
 #
-# Our example has $d = 12$ channels, $k = 3$ groups, and the square root for $f$. The supplement
+# Our example has $d$ channels in $k$ groups, and the square root for $f$. The supplement
 # writes a covariance as $XX^\top$, so we centre and scale $X$ once, to make $\Sigma = XX^\top$.
 
 # %%
 d, n, k = 12, 60, 3
+if d % k:
+    raise ValueError(f"ReDro's groups are of equal size, so k = {k} must divide d = {d}")
+EXAMPLE = f"{d} simulated channels in {k} groups."
 likeness = 0.85 ** (torch.arange(d)[:, None] - torch.arange(d)).abs().double()  # of near channels
 features = torch.linalg.cholesky(likeness / d) @ torch.randn(d, n)
 x = (features - features.mean(1, keepdim=True)) / n**0.5
@@ -88,10 +94,10 @@ check("P shuffles the rows", y, x[permutation])
 # %% [markdown]
 # **Phase 2: decompose group by group.** Cut $Y$ into $k$ groups of rows $Y_g$, and decompose each
 # group's covariance, $Y_g Y_g^\top = U_g D_g U_g^\top$. Set side by side along a diagonal, the
-# small answers decompose a large matrix. With $S$ a mask of $k$ diagonal blocks of ones,
+# small answers decompose a large matrix. With $M$ a mask of $k$ diagonal blocks of ones,
 #
 # $$
-# C_b = (YY^\top) \circ S = U_b D U_b^\top, \qquad U_b = \operatorname{diag}(U_1, \dots, U_k) .
+# C_b = (YY^\top) \circ M = U_b D U_b^\top, \qquad U_b = \operatorname{diag}(U_1, \dots, U_k) .
 # $$
 
 # %%
@@ -99,8 +105,8 @@ groups = y.view(k, d // k, n)
 small_eigenvalues, small_u = torch.linalg.eigh(groups @ groups.mT)  # k problems of side d/k
 eigenvalues, u_b = small_eigenvalues.flatten(), torch.block_diag(*small_u)
 
-s = torch.block_diag(*torch.ones(k, d // k, d // k))
-c_b = (y @ y.T) * s
+m = torch.block_diag(*torch.ones(k, d // k, d // k))
+c_b = (y @ y.T) * m
 check("the small answers decompose C_b", u_b * eigenvalues @ u_b.T, c_b)
 
 # %% [markdown]
@@ -111,19 +117,19 @@ check("the small answers decompose C_b", u_b * eigenvalues @ u_b.T, c_b)
 # A = P^\top C_b P = \hat U D \hat U^\top .
 # $$
 #
-# **Phase 4: normalise**, as if $A$ had been decomposed the hard way: $Z = \hat U f(D) \hat U^\top$.
+# **Phase 4: normalise**, as if $A$ had been decomposed the hard way: $R = \hat U f(D) \hat U^\top$.
 #
 # Taken together, the phases mask the covariance and then apply $f$:
 #
 # $$
-# Z = f\big(\Sigma \circ (P^\top S P)\big) .
+# R = f\big(\Sigma \circ (P^\top M P)\big) .
 # $$
 
 # %%
 u_hat = p.T @ u_b
 a = p.T @ c_b @ p
-z = u_hat * eigenvalues.sqrt() @ u_hat.T
-check("Z = f(Σ ∘ PᵀSP)", z, reference.matrix_function(sigma * (p.T @ s @ p), torch.sqrt))
+r = u_hat * eigenvalues.sqrt() @ u_hat.T
+check("R = f(Σ ∘ PᵀMP)", r, reference.matrix_function(sigma * (p.T @ m @ p), torch.sqrt))
 
 
 def spdlib_redro(features):
@@ -131,7 +137,7 @@ def spdlib_redro(features):
     return head_matrix("mpn_cov", features, redro=k, ridge=0)
 
 
-check("spdlib's mpn_cov with redro=3", z, spdlib_redro(features), 1e-6)
+check(f"spdlib's mpn_cov with redro={k}", r, spdlib_redro(features), 1e-6)
 
 # %% jupyter={"source_hidden": true}
 # Figure: the four phases
@@ -142,7 +148,7 @@ panels = [
     (c_b, "2. Keep the blocks: $C_b$ …", shuffled, shuffled),
     (u_b, "… and decompose each: $U_b$", shuffled, "eigenvector"),
     (u_hat, r"3. Permute back: $\hat U$", "channel", "eigenvector"),
-    (z, "4. Normalise: Z", "channel", "channel"),
+    (r, "4. Normalise: R", "channel", "channel"),
 ]
 fig, axes = plt.subplots(2, 3, figsize=(9.4, 5.4))
 for ax, panel in zip(axes.flat, panels, strict=True):
@@ -150,10 +156,10 @@ for ax, panel in zip(axes.flat, panels, strict=True):
     if panel[2] == shuffled:
         for start in range(0, d, d // k):
             ax.add_patch(plt.Rectangle((start - 0.5,) * 2, d // k, d // k, fill=False, ec="black"))
-save_figure(fig, f"{NAME}_phases", profile, figures_dir, note="12 simulated channels in 3 groups.")
+save_figure(fig, f"{NAME}_phases", profile, figures_dir, note=EXAMPLE)
 
 # %% [markdown]
-# $Z$ has the size and the layout of the full $f(\Sigma)$, with zeros for the dropped pairs. The
+# $R$ has the size and the layout of the full $f(\Sigma)$, with zeros for the dropped pairs. The
 # layers above need not know that anything happened.
 #
 # ## The gradient, equation by equation
@@ -161,14 +167,14 @@ save_figure(fig, f"{NAME}_phases", profile, figures_dir, note="12 simulated chan
 # The numbers are the supplement's. The layer is a chain of four maps,
 #
 # $$
-# X \;\to\; Y = PX \;\to\; C_b = (YY^\top) \circ S \;\to\; A = P^\top C_b P \;\to\; Z = f(A)
+# X \;\to\; Y = PX \;\to\; C_b = (YY^\top) \circ M \;\to\; A = P^\top C_b P \;\to\; R = f(A)
 # \;\to\; J , \tag{1}
 # $$
 #
 # and the loss can be read as a function of any link:
 #
 # $$
-# J(X) = J_1(Y) = J_2(C_b) = J_3(A) = J_4(Z) . \tag{2}
+# J(X) = J_1(Y) = J_2(C_b) = J_3(A) = J_4(R) . \tag{2}
 # $$
 #
 # For the layers above we invent a loss. For $f$ we run Newton–Schulz to convergence, so that
@@ -178,8 +184,8 @@ save_figure(fig, f"{NAME}_phases", profile, figures_dir, note="12 simulated chan
 weights = torch.randn(d, d)
 
 
-def j4(z):
-    return (weights * z).sum().sin()
+def j4(r):
+    return (weights * r).sum().sin()
 
 
 def j3(a):
@@ -191,7 +197,7 @@ def j2(c_b):
 
 
 def j1(y):
-    return j2((y @ y.T) * s)
+    return j2((y @ y.T) * m)
 
 
 def j(x):
@@ -202,17 +208,17 @@ def autograd(loss, at):
     return torch.autograd.functional.jacobian(loss, at)
 
 
-check("(1), (2)", torch.stack([j1(y), j2(c_b), j3(a), j4(z)]), j(x).expand(4))
+check("(1), (2)", torch.stack([j1(y), j2(c_b), j3(a), j4(r)]), j(x).expand(4))
 
 # %% [markdown]
-# **Forwards.** Nudge $X$, and follow the nudge up the chain. $P$ and $S$ are constants.
+# **Forwards.** Nudge $X$, and follow the nudge up the chain. $P$ and $M$ are constants.
 #
 # $$
 # \delta Y = P \, \delta X \tag{3}
 # $$
 #
 # $$
-# \delta C_b = \big( \delta Y \, Y^\top + Y \, \delta Y^\top \big) \circ S \tag{4}
+# \delta C_b = \big( \delta Y \, Y^\top + Y \, \delta Y^\top \big) \circ M \tag{4}
 # $$
 #
 # $$
@@ -228,8 +234,8 @@ check("(1), (2)", torch.stack([j1(y), j2(c_b), j3(a), j4(z)]), j(x).expand(4))
 # $$
 #
 # Daleckii and Krein supply that gradient, from the decomposition that phase 3 left us. With
-# $H = \partial J_4 / \partial Z$, it is $\hat U (G \circ \hat U^\top H \hat U) \hat U^\top$.
-# For the square root, $G_{ij} = 1 / (\sqrt{\lambda_i} + \sqrt{\lambda_j})$.
+# $H = \partial J_4 / \partial R$, it is $\hat U (L \circ \hat U^\top H \hat U) \hat U^\top$.
+# For the square root, $L_{ij} = 1 / (\sqrt{a_i} + \sqrt{a_j})$.
 
 
 # %%
@@ -244,14 +250,14 @@ def daleckii_krein(eigenvalues, u, h):  # for the square root; works on batches
 
 dx = torch.randn(d, n)
 dy = p @ dx
-dc = (dy @ y.T + y @ dy.T) * s
+dc = (dy @ y.T + y @ dy.T) * m
 da = p.T @ dc @ p
-h = autograd(j4, z)
+h = autograd(j4, r)
 grad_a = daleckii_krein(eigenvalues, u_hat, h)
 
 dj = jvp(j, x, dx)[1]  # jvp is autograd's own differential
 check("(3)", dy, jvp(lambda x: p @ x, x, dx)[1])
-check("(4)", dc, jvp(lambda y: (y @ y.T) * s, y, dy)[1])
+check("(4)", dc, jvp(lambda y: (y @ y.T) * m, y, dy)[1])
 check("(5)", da, jvp(lambda c_b: p.T @ c_b @ p, c_b, dc)[1])
 check("(6)", inner(grad_a, da), dj)
 check("∂J₃/∂A", grad_a, autograd(j3, a))
@@ -281,17 +287,17 @@ check("(8)", grad_c, autograd(j2, c_b))
 #
 # $$
 # \delta J = \Big\langle \frac{\partial J_2}{\partial C_b},
-# \big( \delta Y \, Y^\top + Y \, \delta Y^\top \big) \circ S \Big\rangle \tag{9}
+# \big( \delta Y \, Y^\top + Y \, \delta Y^\top \big) \circ M \Big\rangle \tag{9}
 # $$
 #
 # $$
 # \delta J = \big\langle Q, \; \delta Y \, Y^\top + Y \, \delta Y^\top \big\rangle,
-# \qquad Q = S \circ \frac{\partial J_2}{\partial C_b} . \tag{10}
+# \qquad Q = M \circ \frac{\partial J_2}{\partial C_b} . \tag{10}
 # $$
 
 # %%
-q = s * grad_c
-check("(9)", inner(grad_c, (dy @ y.T + y @ dy.T) * s), dj)
+q = m * grad_c
+check("(9)", inner(grad_c, (dy @ y.T + y @ dy.T) * m), dj)
 check("(10)", inner(q, dy @ y.T + y @ dy.T), dj)
 
 # %% [markdown]
@@ -309,12 +315,12 @@ check("(10)", inner(q, dy @ y.T + y @ dy.T), dj)
 # The mask is symmetric, so it comes out of the sum:
 #
 # $$
-# \frac{\partial J_1}{\partial Y} = \Big( S \circ \Big( \frac{\partial J_2}{\partial C_b} +
+# \frac{\partial J_1}{\partial Y} = \Big( M \circ \Big( \frac{\partial J_2}{\partial C_b} +
 # \Big(\frac{\partial J_2}{\partial C_b}\Big)^{\!\top} \Big) \Big) Y . \tag{13}
 # $$
 
 # %%
-grad_y = (s * (grad_c + grad_c.T)) @ y
+grad_y = (m * (grad_c + grad_c.T)) @ y
 check("(11)", inner((q + q.T) @ y, dy), dj)
 check("(12)", (q + q.T) @ y, autograd(j1, y))
 check("(13)", grad_y, autograd(j1, y))
@@ -357,7 +363,7 @@ check("spdlib's gradient", grad_x, autograd(lambda x: j4(spdlib_redro(x * n**0.5
 
 
 # %%
-def random_masks(d, k, draws):  # PᵀSP, (draws, d, d)
+def random_masks(d, k, draws):  # PᵀMP, (draws, d, d)
     group = torch.rand(draws, d).argsort(1) // (d // k)
     return (group[:, :, None] == group[:, None, :]).double()
 
@@ -372,23 +378,40 @@ check("π", masks.mean(0), torch.full((d, d), pi).fill_diagonal_(1), tolerance=0
 check("E[A]", (sigma * masks).mean(0), pi * sigma + (1 - pi) * sigma.diag().diag(), tolerance=0.02)
 
 full = reference.matrix_function(sigma, torch.sqrt)
-mean_z = reference.matrix_function(sigma * masks[:2000], torch.sqrt).mean(0)
-print(f"the mean Z of training differs from the full root by {distance(mean_z, full):.0%}")
+mean_r = reference.matrix_function(sigma * masks[:2000], torch.sqrt).mean(0)
+print(f"the mean R of training differs from the full root by {distance(mean_r, full):.0%}")
 
 # %% jupyter={"source_hidden": true}
 # Figure: single draws and their mean
 fig, axes = plt.subplots(1, 4, figsize=(10.4, 2.6))
 draws = reference.matrix_function(sigma * masks[:2], torch.sqrt)
-titles = ["Z at one step", "Z at the next", "Mean of 2,000 steps", "f(Σ), without ReDro"]
-for ax, matrix, title in zip(axes, [*draws, mean_z, full], titles, strict=True):
+titles = ["R at one step", "R at the next", "Mean of 2,000 steps", "f(Σ), without ReDro"]
+for ax, matrix, title in zip(axes, [*draws, mean_r, full], titles, strict=True):
     show_matrix(ax, matrix, title, "" if ax is not axes[0] else "channel", limit=0.3)
-save_figure(fig, f"{NAME}_dropout", profile, figures_dir, note="12 simulated channels in 3 groups.")
+save_figure(fig, f"{NAME}_dropout", profile, figures_dir, note=EXAMPLE)
+
+# %% [markdown]
+# In JupyterLab, the slider below sets $k$. More groups keep fewer pairs, and pull the mean further
+# towards the diagonal.
+
+
+# %% jupyter={"source_hidden": true}
+# Slider: the number of groups
+def show_groups(k):
+    results = reference.matrix_function(sigma * random_masks(d, k, 300), torch.sqrt)
+    _, (left, right) = plt.subplots(1, 2, figsize=(6.4, 2.7))
+    show_matrix(left, results[0], f"One step, k = {k}: π = {chance(d, k):.2f}", limit=0.3)
+    title = f"The mean: {distance(results.mean(0), full):.0%} from f(Σ)"
+    show_matrix(right, results.mean(0), title, "", limit=0.3)
+
+
+sliders(show_groups, k=("k", [count for count in range(1, d + 1) if d % count == 0], k))
 
 # %% [markdown]
 # Ordinary dropout rescales what it keeps, so that training and testing agree on average. Here they
 # do not: the classifier is trained on weaker relations than the full matrix has. The supplement
 # does not say which matrix is used at test time. In spdlib `redro_eval="full"` takes the whole one,
-# and `"fixed"` keeps $k$ fixed groups. docs/heads.md compares them.
+# and `"fixed"` keeps $k$ fixed groups. [Heads](../docs/heads.md#redro) compares them.
 #
 # ## The cost
 #
@@ -414,21 +437,19 @@ show_matrix(axes[1], grad_c, "So is $∂J/∂C_b$, equation 8", shuffled, shuffl
 show_matrix(
     axes[2], q, "Q, all that equation 12 uses", shuffled, shuffled, grad_c.abs().max().item()
 )
-save_figure(
-    fig, f"{NAME}_backward", profile, figures_dir, note="12 simulated channels in 3 groups."
-)
+save_figure(fig, f"{NAME}_backward", profile, figures_dir, note=EXAMPLE)
 
 # %% [markdown]
 # The mask throws away all but the diagonal blocks. And since $U_b$ is block-diagonal, block $g$ of
 # the result needs only block $g$ of each factor. With $H_g$ the $g$th diagonal block of $PHP^\top$,
 #
 # $$
-# Q_g = U_g \big( G_g \circ (U_g^\top H_g U_g) \big) U_g^\top, \qquad
+# Q_g = U_g \big( L_g \circ (U_g^\top H_g U_g) \big) U_g^\top, \qquad
 # \frac{\partial J}{\partial Y_g} = (Q_g + Q_g^\top) \, Y_g .
 # $$
 #
 # So ReDro is $k$ small, independent layers, in both directions, and the four products of the
-# backward pass fall as $1/k^2$ too. No $P$ and no $S$ are needed: a permutation is an index.
+# backward pass fall as $1/k^2$ too. No $P$ and no $M$ are needed: a permutation is an index.
 
 
 # %%
@@ -511,8 +532,8 @@ save_figure(fig, f"{NAME}_cost", profile, figures_dir, note=note)
 # **1.** With $d = 1024$ and $k = 8$, how many steps pass before a given pair of channels has met
 # with probability 99%?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 1
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 1
 # Steps are independent, so a pair is still waiting after t steps with probability (1 − π)ᵗ.
 steps = next(t for t in range(1000) if (1 - chance(1024, 8)) ** t <= 0.01)
 print(steps, "steps")
@@ -523,8 +544,8 @@ check("1 − (1 − π)ᵗ", met, torch.full((d, d), 1 - (1 - pi) ** 5).fill_dia
 # **2.** Zeroing entries of a covariance at random can give it negative eigenvalues. Why can't
 # ReDro's mask? Show that $A$'s eigenvalues even lie between $\Sigma$'s smallest and largest.
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 2
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 2
 # Each block is the covariance of some of the channels. A unit vector within a block is also a unit
 # vector for Σ, with the same variance vᵀΣv, and that lies between Σ's extreme eigenvalues.
 whole, masked = torch.linalg.eigvalsh(sigma), torch.linalg.eigvalsh(sigma * masks[:500])
@@ -537,8 +558,8 @@ print(f"dropping pairs independently gave a negative eigenvalue in {negative.dou
 # **3.** Take $d = 64$ channels at $n = 10$ positions, so that $\Sigma$ has rank 9. What is the rank
 # of $A$ for each $k$? When does ReDro cure the singularity?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 3
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 3
 # The blocks' ranks add up, to k·min(d/k, n − 1). A is invertible once d/k < n.
 singular = reference.covariance(torch.randn(64, 10))
 for count in (1, 2, 4, 8):
@@ -548,13 +569,13 @@ for count in (1, 2, 4, 8):
 
 # %% [markdown]
 # **4.** We centred and scaled $X$ beforehand. What does equation 13 become if the layer does that
-# itself, with $C_b = (\bar Y \bar Y^\top / n) \circ S$?
+# itself, with $C_b = (\bar Y \bar Y^\top / n) \circ M$?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 4
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 4
 # Its last factor Y becomes Ȳ/n. Centring multiplies on the right by I − 11ᵀ/n, which crosses over
 # to the gradient and leaves Ȳ as it is.
 raw = p @ features
 centred = raw - raw.mean(1, keepdim=True)
-truth = autograd(lambda y: j2(reference.covariance(y) * s), raw)
-check("(13) with centring", (s * (grad_c + grad_c.T)) @ centred / n, truth)
+truth = autograd(lambda y: j2(reference.covariance(y) * m), raw)
+check("(13) with centring", (m * (grad_c + grad_c.T)) @ centred / n, truth)

@@ -15,8 +15,9 @@
 # %% [markdown]
 # # iSICE: partial correlation
 #
-# Two channels can fire together merely because both follow a third. iSICE (Rahman, Koniusz, Wang,
-# Zhou, Moghadam and Sun, CVPR 2023) sets out to describe an image by its *direct* relations only.
+# Two channels can fire together merely because both follow a third. [iSICE](https://arxiv.org/abs/2304.11597)
+# (Rahman, Koniusz, Wang, Zhou, Moghadam and Sun, CVPR 2023)
+# sets out to describe an image by its *direct* relations only.
 # Those are held by the inverse of the covariance, and
 # [notebook 01](01_covariance_pooling.ipynb) showed that the covariance usually has none.
 #
@@ -26,7 +27,10 @@
 # - how sparse inverse covariance estimation (SICE) makes do with too few samples;
 # - how iSICE turns that optimisation into a layer, and where the layer sits in a network;
 # - what its steps do at the published settings, which is less than you might expect;
+# - how a gradient gets back through those steps, and through an optimum;
 # - how well each method recovers a graph that we know.
+#
+# [Notation](../docs/notation.md) lists the symbols and the sources.
 
 # %% tags=["parameters"]
 profile = "demo"  # figures are saved in <figures_dir>/<profile>
@@ -45,7 +49,17 @@ import torch
 from matplotlib.collections import LineCollection
 
 import spdlib
-from spdlib.notebook.teaching import as_batch, check, distance, head_matrix, photograph, show_matrix
+from spdlib.functional.spectral import matrix_function
+from spdlib.linalg import graphical_lasso
+from spdlib.notebook.teaching import (
+    as_batch,
+    check,
+    distance,
+    head_matrix,
+    photograph,
+    show_matrix,
+    sliders,
+)
 from spdlib.reference import covariance, newton_schulz, upper_triangle
 from spdlib.report import head_colour, head_label, save_figure, use_style
 
@@ -113,22 +127,74 @@ save_figure(fig, f"{NAME}_confounding", profile, figures_dir, note="1,000 simula
 # Beaks and feathers are strongly correlated, and the colours show why. Take out the bird and
 # nothing is left. A covariance cannot tell such an echo from a direct link.
 #
+# There is a picture for this. Each centred channel is a vector with one coordinate per position,
+# and a correlation is the cosine of the angle between two such vectors. Least squares removes the
+# part that lies along the bird, which leaves a shadow on the plane at right angles to it. The
+# partial correlation is the cosine of the angle between the two shadows.
+
+# %%
+centred = x - x.mean(1, keepdim=True)
+# Three vectors span three dimensions. These are their coordinates there, the first along the bird.
+arrows = torch.linalg.qr((centred / centred.norm(dim=1, keepdim=True)).T).R.T
+arrows = arrows * arrows.diagonal().sign()
+shadows = arrows[1:] * torch.tensor([0, 1, 1])
+check("correlation is a cosine", torch.cosine_similarity(*arrows[1:], dim=0), plain)
+check("and so is partial correlation", torch.cosine_similarity(*shadows, dim=0), partial)
+
+# %% jupyter={"source_hidden": true}
+# Figure: partial correlation as an angle between residuals
+fig, ax = plt.subplots(figsize=(6.4, 4))
+view = torch.tensor([[0, 1], [-0.95, -0.35], [0.95, -0.35]])  # from three dimensions to the page
+floor = torch.tensor([[0, -0.2, -0.2], [0, 0.65, -0.2], [0, 0.65, 0.65], [0, -0.2, 0.65]]) @ view
+ax.fill(*floor.T, color="0.93")
+ax.text(0, -0.36, "at right angles\nto the bird", ha="center", color="0.4", size=8)
+tips = zip(["bird", "beak", "feather", "residual", "residual"], [*arrows, *shadows], strict=True)
+for (name, tip), ink in zip(tips, ["black", "C0", "C0", "C3", "C3"], strict=True):
+    ax.annotate("", tip @ view, (0, 0), arrowprops={"arrowstyle": "-|>", "color": ink, "lw": 2})
+    ax.text(*(1.1 * tip @ view - torch.tensor([0, 0.05])), name, ha="center", color=ink)
+for arrow, shadow in zip(arrows[1:], shadows, strict=True):
+    ax.plot(*(torch.stack([arrow, shadow]) @ view).T, ":", color="0.4")
+for pair, cosine, ink, radius, height, kind in (
+    (arrows[1:], plain, "C0", 0.55, 0.5, "correlation"),
+    (shadows, partial, "C3", 0.18, -0.1, "partial correlation"),
+):
+    arc = torch.nn.functional.normalize(torch.lerp(*pair, torch.linspace(0, 1, 30)[:, None]))
+    ax.plot(*(radius * arc @ view).T, color=ink)
+    ax.text(0.7, height, f"{kind}:\ncos {cosine.acos().rad2deg():.0f}° = {cosine:.2f}", color=ink)
+ax.set(xlim=(-0.9, 1.4), ylim=(-0.5, 1.12), aspect=1)
+ax.axis("off")
+note = "The simulated channels, to scale. The idea of the picture is from the iSICE poster."
+save_figure(fig, f"{NAME}_angle", profile, figures_dir, note=note)
+
+# %% [markdown]
 # ## One inverse holds every partial correlation
 #
 # A regression for each of 32,640 pairs would be slow. The *precision matrix* $\Omega = \Sigma^{-1}$
-# does them all at once. To see why, look at the mixtures of channels $R = \Omega \bar X$:
+# does them all at once. Here is why, in four steps.
+#
+# **1. What a residual is.** The least-squares residual of channel $i$ is the one vector that has
+# the form "channel $i$ minus a mixture of the others" and is uncorrelated with all those others.
+# In the picture, it is at right angles to the bird. "The others" are all channels but $i$ and $j$.
+#
+# **2. Two mixtures that are uncorrelated with the others.** Let $V$ be rows $i$ and $j$ of
+# $\Omega$, and look at the two mixtures of channels $V \bar X$. Their covariances with the channels
+# are $V \bar X \bar X^\top / n = V \Sigma$. These are rows $i$ and $j$ of $\Omega \Sigma = I$, so
+# they are zero for every other channel. That stays true if we mix the two rows.
+#
+# **3. Bringing them into the right form.** Columns $i$ and $j$ of $V$ are a $2 \times 2$ block $B$
+# of $\Omega$. In $B^{-1} V$ those columns become the identity. So the first row of
+# $E = B^{-1} V \bar X$ has all of channel $i$, none of channel $j$ and some of the others, and the
+# second row likewise. By step 1, the rows of $E$ are the two residuals.
+#
+# **4. Their covariance.** $V \Sigma V^\top$ is the block of $\Omega \Sigma \Omega = \Omega$ at $i$
+# and $j$, which is $B$. Hence
 #
 # $$
-# \tfrac1n R \bar X^\top = \Omega \Sigma = I, \qquad
-# \tfrac1n R R^\top = \Omega \Sigma \Omega = \Omega .
+# \tfrac1n E E^\top = B^{-1} B B^{-1} = B^{-1} = \frac{1}{\det B}
+# \begin{pmatrix} \Omega_{jj} & -\Omega_{ij} \\ -\Omega_{ij} & \Omega_{ii} \end{pmatrix} .
 # $$
 #
-# By the first equation, rows $i$ and $j$ of $R$ are uncorrelated with every channel but $i$ and
-# $j$. That is what defines a least-squares residual. Let $B$ be the $2 \times 2$ block of $\Omega$
-# at $i$ and $j$. Multiplying the two rows by $B^{-1}$ makes them "channel $i$ minus a mixture of
-# the others" and "channel $j$ minus a mixture of the others": the two residuals. By the second
-# equation their covariance is $B^{-1} B B^{-1} = B^{-1}$. Inverting a $2 \times 2$ matrix swaps its
-# diagonal and negates the rest, so their correlation is
+# Divide the covariance by the two standard deviations, and $\det B$ cancels:
 #
 # $$
 # \rho_{ij} = -\frac{\Omega_{ij}}{\sqrt{\Omega_{ii} \Omega_{jj}}} .
@@ -154,6 +220,13 @@ def unit_diagonal(a):
 d = 12
 x, links = random_tree(d, 2000)
 omega = torch.linalg.inv(covariance(x))
+pair = [2, 5]
+v, b = omega[pair], omega[pair][:, pair]
+e = b.inverse() @ v @ (x - x.mean(1, keepdim=True))
+check("step 2: VΣ is two rows of I", v @ covariance(x), torch.eye(d)[pair])
+check("step 3: E holds the residuals", e, left_over(x, pair))
+check("step 4: their covariance is B⁻¹", covariance(e), b.inverse())
+
 i, j = torch.triu_indices(d, d, 1)
 regressed = [left_over(x, pair).corrcoef()[0, 1] for pair in torch.stack([i, j], 1).tolist()]
 check("one inverse equals 66 regressions", -unit_diagonal(omega)[i, j], torch.stack(regressed))
@@ -182,11 +255,12 @@ save_figure(fig, f"{NAME}_partial", profile, figures_dir, note="Simulated; diago
 #
 # If the columns of $X$ were Gaussian with precision matrix $S$, their mean log-likelihood would be
 # $\frac12 (\log\det S - \operatorname{tr} \Sigma S)$ plus a constant. Maximising that gives
-# $S = \Sigma^{-1}$ again. SICE, also called the graphical lasso, charges a price $\lambda$ for the
+# $S = \Sigma^{-1}$ again. SICE, also called the
+# [graphical lasso](https://doi.org/10.1093/biostatistics/kxm045), charges a price $\lambda$ for the
 # size of each entry:
 #
 # $$
-# J(S) = \log\det S - \operatorname{tr}(\Sigma S) - \lambda \sum_{ij} |S_{ij}| .
+# \Phi(S) = \log\det S - \operatorname{tr}(\Sigma S) - \lambda \sum_{ij} |S_{ij}| .
 # $$
 #
 # The price keeps the maximum finite even when $\Sigma$ is singular, and an entry that does not earn
@@ -196,7 +270,8 @@ save_figure(fig, f"{NAME}_partial", profile, figures_dir, note="Simulated; diago
 # factor is $1 + \operatorname{tr}(S^{-1} \delta S)$ to first order. So, where no entry is zero,
 #
 # $$
-# \frac{\partial J}{\partial S} = G - \lambda \operatorname{sign}(S), \qquad G = S^{-1} - \Sigma .
+# \frac{\partial \Phi}{\partial S} = G - \lambda \operatorname{sign}(S),
+# \qquad G = S^{-1} - \Sigma .
 # $$
 #
 # $G$ is the covariance that the model predicts, minus the one that we saw.
@@ -214,7 +289,7 @@ constant = d * torch.tensor(2 * torch.pi).log()
 check("likelihood", (objective(s, sigma, 0) - constant) / 2, gaussian.log_prob(few.T).mean())
 
 g = torch.linalg.inv(s) - sigma
-check("∂J/∂S", g - sparsity * s.sign(), autograd(lambda s: objective(s, sigma, sparsity), s))
+check("∂Φ/∂S", g - sparsity * s.sign(), autograd(lambda s: objective(s, sigma, sparsity), s))
 
 # %% [markdown]
 # ## The split into two signs
@@ -224,8 +299,8 @@ check("∂J/∂S", g - sparsity * s.sign(), autograd(lambda s: objective(s, sigm
 # ones in $S^-$. The penalty becomes $\lambda \sum (S^+ + S^-)$, which is linear, and
 #
 # $$
-# \frac{\partial J}{\partial S^+} = G - \lambda, \qquad
-# \frac{\partial J}{\partial S^-} = -G - \lambda .
+# \frac{\partial \Phi}{\partial S^+} = G - \lambda, \qquad
+# \frac{\partial \Phi}{\partial S^-} = -G - \lambda .
 # $$
 #
 # The kink has become a constraint, $S^\pm \ge 0$, and a ReLU enforces it. One *projected* step of
@@ -250,16 +325,18 @@ def projected_step(s, g, sparsity, length):
 
 parts = s.relu(), (-s).relu()
 grad_plus, grad_minus = autograd(split_objective, parts)
-check("the split leaves J as it is", split_objective(*parts), objective(s, sigma, sparsity))
-check("∂J/∂S⁺", g - sparsity, grad_plus)
-check("∂J/∂S⁻", -g - sparsity, grad_minus)
+check("the split leaves Φ as it is", split_objective(*parts), objective(s, sigma, sparsity))
+check("∂Φ/∂S⁺", g - sparsity, grad_plus)
+check("∂Φ/∂S⁻", -g - sparsity, grad_minus)
 
 # %% [markdown]
 # An entry at zero stays there unless $|G_{ij}| > \lambda$, that is, unless the model gets that
 # covariance wrong by more than the price. Let us watch many short steps on the 14 samples whose
 # partial correlations were noise. We scale $\Sigma$ to a mean variance of 1, which puts $\lambda$
 # on the scale of a correlation, as spdlib's `sice` head does. That head finds the optimum by
-# another method, ADMM, so the two can check each other.
+# another method, so the two can check each other. That method is ADMM, the alternating direction
+# method of multipliers: it takes turns between the smooth part of $\Phi$ and the penalty, and
+# solves each of them exactly.
 
 # %%
 sigma, sparsity = d * sigma / sigma.trace(), 0.2
@@ -284,6 +361,19 @@ note = "Partial correlations from 14 simulated samples, λ = 0.2. Dots mark the 
 save_figure(fig, f"{NAME}_convergence", profile, figures_dir, note=note)
 
 # %% [markdown]
+# The projection only keeps $S^+$ and $S^-$ non-negative. **It does not keep $S$ positive
+# definite**, although $\log\det S$ and the whole model need that. Short steps stay inside, because
+# $S^{-1}$ grows near the boundary and pushes them back. One long step jumps over it.
+
+# %%
+g = torch.linalg.inv(path[30]) - sigma
+stepped = {length: projected_step(path[30], g, sparsity, length) for length in (0.03, 30)}
+least = {length: torch.linalg.eigvalsh(s)[0] for length, s in stepped.items()}
+assert least[0.03] > 0 > least[30]
+for length, eigenvalue in least.items():
+    print(f"after one step of length {length}, the least eigenvalue of S is {eigenvalue:.2f}")
+
+# %% [markdown]
 # ## iSICE: a few steps, as a layer
 #
 # A network cannot wait for thousands of steps per image. iSICE takes a few, made of products and
@@ -295,7 +385,9 @@ save_figure(fig, f"{NAME}_convergence", profile, figures_dir, note=note)
 # 3. There are $N = 5$ steps, whose length falls from $\eta = 1$ to 0, with $\lambda = 0.01$.
 # 4. The output is $S / \sqrt{\operatorname{tr} S}$.
 #
-# We follow the authors' released code. (Their Algorithm 2 divides by $\operatorname{tr} S$.)
+# We follow the latest version of the [authors' code](https://github.com/csiro-robotics/iSICE).
+# Their Algorithm 2 divides by $\operatorname{tr} S$ in the end, and earlier versions of the code
+# divide by that or by $\operatorname{tr} \Sigma$. spdlib's option `normalise` has all three.
 
 
 # %%
@@ -413,18 +505,19 @@ optimum = torch.diag(1 / (a.diagonal() + 0.01))
 solved = head_matrix("sice", x, sparsity=256 * 0.01)  # it solves for 256·A, so S is 256 times less
 check("the optimum is diagonal", normalised(optimum / 256), solved, 1e-6)
 print(f"the largest off-diagonal entry of A is {largest:.4f}, against λ = 0.01")
-print(f"J at the optimum is {objective(optimum, a, 0.01):.0f}")
+print(f"Φ at the optimum is {objective(optimum, a, 0.01):.0f}")
 
 off_diagonal = ~torch.eye(256, dtype=torch.bool)
 watched = {
     (f"η = {step_size}", column): [measure(s) for s in path]
     for step_size, path in ((1, published), (100, long))
     for column, measure in {
-        "J": lambda s: objective(s, a, 0.01).item(),
+        "Φ": lambda s: objective(s, a, 0.01).item(),
         "output moved, %": lambda s: 100 * distance(normalised(s), start),
         "pairs at zero, %": lambda s: 100 * (s[off_diagonal] == 0).double().mean().item(),
     }.items()
 }
+assert all(torch.linalg.eigvalsh(s)[0] > 0 for s in published)
 assert distance(end, start) < 0.01 and (end == 0).double().mean() < 0.01
 pd.DataFrame(watched).rename_axis("step").round(2)
 
@@ -453,12 +546,184 @@ save_figure(fig, f"{NAME}_steps", profile, figures_dir, note=note + "The fifth s
 # the optimum has no relations left in it at all.
 #
 # So the published iSICE is very nearly $S_0 / \sqrt{\operatorname{tr} S_0}$, a *normalised,
-# truncated precision matrix*. The `precision` head is the same $S_0$ divided by
-# $\operatorname{tr} \Sigma$ instead. A gain of iSICE over that head could therefore come from the
-# normalisation and not from sparsity. That is why this workbook's tables have a control, iSICE with
-# 0 iterations, and why notebook 12 tests the question by training. What we saw here is one
-# photograph through an untrained reduction; training can change the features.
+# truncated precision matrix*. That is why this workbook's tables have a control, iSICE with 0
+# iterations. What we saw here is one photograph through an untrained reduction, and
+# [notebook 12](12_findings.ipynb) measures what it means for accuracy.
 #
+# In JupyterLab, the sliders below set $\lambda$ and $\eta$. See how large their product must be
+# before $S$ gets sparse, and when it stops being positive definite.
+
+
+# %% jupyter={"source_hidden": true}
+# Sliders: the price and the step size
+def show_steps(sparsity, step_size, x=x):
+    first, *_, last = isice_path(x, sparsity, step_size)
+    _, (left, right) = plt.subplots(1, 2, figsize=(7.6, 3))
+    moved = distance(normalised(last), normalised(first))
+    title = f"λ = {sparsity:g}, η = {step_size:g}\n{(last == 0).double().mean():.1%} zero, "
+    show_matrix(left, corner(last), f"{title}moved by {moved:.1%}", limit=corner(first).abs().max())
+    for s, label, ink in ((first, "$S_0$", "0.6"), (last, "$S_N$", head_colour("isice"))):
+        right.plot(torch.linalg.eigvalsh(s), color=ink, label=label)
+    right.axhline(0, color="black", linewidth=0.8)
+    right.set(xlabel="eigenvalue, least first", title="The spectrum of S")
+    right.legend()
+
+
+sliders(
+    show_steps,
+    sparsity=("λ", [0.0001, 0.001, 0.01, 0.03, 0.1, 0.3, 1.0], 0.1),
+    step_size=("η", [0.1, 1.0, 5.0, 20.0, 50.0], 20.0),
+)
+
+# %% [markdown]
+# ## The backward pass of iSICE
+#
+# We use the recipe of notebook 02: $J$ is the loss, and $H$ is the gradient that arrives at a
+# layer's output. iSICE is made of three kinds of layer.
+#
+# **Division by a trace.** The layer $R = B / t^p$, with $t = \operatorname{tr} B$, makes $A$ with
+# $p = 1$ and the output with $p = \frac12$. Since $\delta t = \langle I, \delta B \rangle$,
+#
+# $$
+# \delta R = \frac{\delta B}{t^p} - \frac{p \, \delta t}{t} R, \qquad
+# \frac{\partial J}{\partial B} = \frac{H}{t^p} - \frac{p \, \langle H, R \rangle}{t} I .
+# $$
+#
+# **The truncated inverse** is $\operatorname{inv}_7(B) = z_7(B/t)^2 / t$. The last division gives
+# $H/t$ and a multiple of $I$, just as above. $H/t$ then goes back through the matrix function
+# $z_7^2$ by Daleckii and Krein, and through the first division.
+
+
+# %%
+def back_through_trace(b, h, p):
+    t = b.trace()
+    return h / t**p - p * (h * b / t**p).sum() / t * torch.eye(len(b))
+
+
+def z_7_squared(a):
+    z = torch.ones_like(a)
+    for _ in range(7):
+        z = z * (3 - a * z**2) / 2
+    return z**2
+
+
+def back_through_inverse(b, h):
+    t = b.trace()
+    # The backward pass of spdlib's matrix_function is the Daleckii–Krein formula.
+    value, inner = vjp(lambda a: matrix_function(a, z_7_squared), b / t, h / t)
+    return back_through_trace(b, inner, 1) - (h * value / t).sum() / t * torch.eye(len(b))
+
+
+vjp = torch.autograd.functional.vjp  # autograd's value and gradient, for a given H
+h = torch.randn(256, 256)
+h, s = h + h.T, published[0]
+check("through S/√(tr S)", back_through_trace(s, h, 0.5), vjp(normalised, s, h)[1])
+check("through inv₇", back_through_inverse(s, h), vjp(inverse_7, s, h)[1], 1e-6)
+
+# %% [markdown]
+# **A projected step.** A ReLU passes a nudge where it is open and stops it where it is shut. Let
+# the masks $M^+$ and $M^-$ be 1 where the step's two outer ReLUs are open. A nudge to $S$ reaches
+# $S^+$ where $S > 0$, and $S^-$ where $S < 0$. So the step's result moves by
+#
+# $$
+# K \circ \delta S + \eta \, (M^+ + M^-) \circ \delta G ,
+# $$
+#
+# where the mask $K$ is $M^+$ at the positive entries of $S$, and $M^-$ at the negative ones. Move
+# the masks across. With $G = \operatorname{inv}_7(S) - A$, the gradient $H$ splits three ways:
+#
+# - $K \circ H$ goes straight to the earlier $S$;
+# - $H_G = \eta \, (M^+ + M^-) \circ H$ goes to it through the inverse;
+# - $-H_G$ goes to $A$.
+#
+# After the first step, what is left goes through $S_0 = \operatorname{inv}_7(A)$ to $A$, through
+# the trace to $\Sigma$, and on to $X$ by notebook 02's first example.
+
+
+# %%
+def isice_backward(x, h, sparsity=0.01, step_size=1.0, iterations=5):
+    """∂J/∂X for a symmetric H, and the entries that every step's K lets through."""
+    sigma = covariance(x)
+    a = sigma / sigma.trace()
+    *earlier, last = isice_path(x, sparsity, step_size, iterations)
+    h, to_a, through = back_through_trace(last, h, 0.5), 0, torch.ones_like(a)
+    lengths = torch.linspace(step_size, 0, iterations)
+    for s, length in reversed(list(zip(earlier, lengths, strict=True))):
+        g = inverse_7(s) - a
+        plus = (s.relu() + length * (g - sparsity) > 0).double()
+        minus = ((-s).relu() - length * (g + sparsity) > 0).double()
+        kept, to_g = plus * (s > 0) + minus * (s < 0), length * (plus + minus) * h
+        h, to_a, through = kept * h + back_through_inverse(s, to_g), to_a - to_g, through * kept
+    to_sigma = back_through_trace(sigma, to_a + back_through_inverse(a, h), 1)
+    return 2 * to_sigma @ (x - x.mean(1, keepdim=True)) / x.shape[1], through
+
+
+gradient, through = isice_backward(x, h)
+check("autograd's gradient", gradient, vjp(lambda x: normalised(isice_path(x)[-1]), x, h)[1], 1e-6)
+check("spdlib's gradient", gradient, vjp(lambda x: head_matrix("isice", x), x, h)[1], 1e-6)
+
+control, _ = isice_backward(x, h, iterations=0)
+masked, _ = isice_backward(x, through * h, iterations=0)
+print(f"the steps move the output by {distance(end, start):.2%}")
+print(f"they move the gradient by {distance(gradient, control):.1%}")
+stopped = 1 - through.mean()
+print(f"K stops {stopped:.2%} of H's entries, and the root of that is {stopped.sqrt():.1%}")
+check("the gradient is the control's, with H masked", masked, gradient, tolerance=0.01)
+
+# %% [markdown]
+# The steps move the gradient far more than the output, and $K$ is the reason. An entry that a step
+# sets to zero was tiny already, so the output hardly notices. Its gradient was as large as any
+# other, and now it is gone. Dropping a share of a vector's entries changes it by the root of that
+# share. [Notebook 13](13_fine_tuning.ipynb) asks whether this matters in training.
+#
+# ## The gradient of an optimum
+#
+# Converged SICE would need thousands of such steps backwards. It needs none, because the optimum
+# doesn't depend on the way to it. Let the mask $M$ be 1 where the optimum $S$ is not zero. There
+# the gradient of $\Phi$ vanishes:
+#
+# $$
+# M \circ (S^{-1} - \Sigma) = \lambda \operatorname{sign}(S) .
+# $$
+#
+# Nudge $\Sigma$. Unless an entry is just about to appear or vanish, the zeros and the signs stay as
+# they are, so the right-hand side is constant. With $\delta(S^{-1}) = -S^{-1} \delta S \, S^{-1}$,
+#
+# $$
+# M \circ (S^{-1} \delta S \, S^{-1}) = -M \circ \delta\Sigma .
+# $$
+#
+# This is a linear system for the entries of $\delta S$ within $M$. Now let $W$ be zero outside $M$
+# too, and solve the same system with $H$ in the place of $\delta\Sigma$. Then
+#
+# $$
+# \begin{aligned}
+# \delta J = \langle H, \delta S \rangle &= -\langle S^{-1} W S^{-1}, \delta S \rangle \\
+# &= -\langle W, S^{-1} \delta S \, S^{-1} \rangle = \langle W, \delta\Sigma \rangle ,
+# \end{aligned}
+# $$
+#
+# so $W$ is the gradient. The masks could be left out, since $\delta S$ and $W$ are zero outside
+# them. We check it on the 14 samples, where the system is small enough to write down: its matrix is
+# the Kronecker product of $S^{-1}$ with itself.
+
+
+# %%
+def optimum_of(sigma):
+    return graphical_lasso(sigma, sparsity, penalise_diagonal=True)
+
+
+s, inside = optimum_of(sigma), best.flatten() != 0
+h, nudge = (e + e.T for e in torch.randn(2, 12, 12))
+inverse = s.inverse().contiguous()
+system = torch.kron(inverse, inverse)[inside][:, inside]
+w = torch.zeros(144).masked_scatter(inside, system.inverse() @ -h.flatten()[inside]).view(12, 12)
+
+change = (optimum_of(sigma + 1e-5 * nudge) - optimum_of(sigma - 1e-5 * nudge)) / 2e-5
+check("a finite difference", (w * nudge).sum(), (h * change).sum(), 1e-4)
+check("spdlib's gradient, which solves the system by ADMM", w, vjp(optimum_of, sigma, h)[1], 1e-6)
+
+# %% [markdown]
 # ## Recovering a known graph
 #
 # Finally, the job that SICE was made for. Draw a tree of 48 channels and $n$ samples from it. Let
@@ -575,8 +840,8 @@ save_figure(fig, f"{NAME}_graph_recovery", profile, figures_dir, note=note)
 #   at 196 positions. So sparsity does help to find a graph, once it is actually reached.
 #
 # These are Gaussian trees, which suit SICE, and finding a graph is not classifying an image. In the
-# authors' own tables, converged SICE classifies *worse* than iSICE. Notebooks 07 and 12 take up
-# that question.
+# authors' own tables, converged SICE classifies *worse* than iSICE. Notebook 12 takes up that
+# question.
 #
 # ## Exercises
 #
@@ -584,8 +849,8 @@ save_figure(fig, f"{NAME}_graph_recovery", profile, figures_dir, note=note)
 # channel 2 be their sum plus noise, all three terms of variance 1. What is the partial correlation
 # of 0 and 1?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 1
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 1
 # The density's exponent is −(x₀² + x₁² + (x₂ − x₀ − x₁)²)/2, from which Ω₀₀ = Ω₁₁ = 2 and Ω₀₁ = 1.
 # So ρ = −1/2: once you know the sum, more of one term means less of the other.
 mixed = torch.tensor([[1.0, 0, 0], [0, 1, 0], [1, 1, 1]]) @ torch.randn(3, 200_000)
@@ -595,8 +860,8 @@ check("ρ = −1/2", left_over(mixed, [0, 1]).corrcoef()[0, 1], torch.tensor(-0.
 # **2.** Show that at SICE's optimum $(S^{-1})_{ii} = \Sigma_{ii} + \lambda$, and that no entry of
 # $S^{-1}$ is further than $\lambda$ from $\Sigma$'s. Check it on `best`, from the 14 samples.
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 2
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 2
 # The step must leave S as it is. Where S is not zero, that needs G = λ·sign(S), and the diagonal is
 # positive. Where S is zero, both ReLUs must stay shut, and that needs |G| ≤ λ.
 g = torch.linalg.inv(best) - sigma
@@ -607,8 +872,8 @@ assert g[best == 0].abs().max() <= sparsity
 # **3.** Why does iSICE give the same output with 2 iterations as with 1? And what does multiplying
 # the features by 10 do to `isice`, and to `precision`?
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 3
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 3
 # The last of several steps has length 0. iSICE sees only Σ/tr Σ, so the scale is lost on it, while
 # Precision shrinks a hundredfold: a faint image gives it large features and a vivid one small.
 check("N = 2 is N = 1", isice_path(few, iterations=2)[-1], isice_path(few, iterations=1)[-1])
@@ -619,8 +884,8 @@ check("Precision does not", head_matrix("precision", 10 * few), head_matrix("pre
 # **4.** The steps need $S^{-1}$ and use $\operatorname{inv}_7(S)$. How good is that on the real
 # features? Think of the eigenvalues of $S / \operatorname{tr} S$, and notebook 02's figure.
 
-# %% jupyter={"outputs_hidden": true, "source_hidden": true} tags=["solution"]
-# Solution 4
+# %% jupyter={"source_hidden": true} tags=["solution"]
+# %%solution 4
 # S₀ is close to a multiple of I in most directions, so the eigenvalues of S₀/tr S₀ are about 1/256
 # or less. That is on the shoulder of z₇², where it is far from 1/a and nearly a straight line.
 # spdlib uses this: a short polynomial in S replaces the inner Newton–Schulz iteration.

@@ -128,13 +128,13 @@ if set(FOUR) <= set(sizes.dataset):
 save_comparison(grid, with_average, f"{NAME}_matrix_size", figures_dir, "The size of the matrix.")
 
 # %%
-plot_comparison(grid, sizes, f"{NAME}_matrix_size", figures_dir, "The size of the matrix")
+plot_comparison(grid, sizes, f"{NAME}_matrix_size", figures_dir, "The size of the matrix", "dim")
 
 # %% [markdown]
-# ## ImageNet100
+# ## Average pooling at the same width
 #
-# The one table in which the authors ran average pooling themselves, with the same reduction layer
-# as the other heads. The slides don't say which hundred classes they used.
+# The slides' table for ImageNet100 is the one in which the authors ran average pooling themselves,
+# with the same reduction layer as the other heads. They don't say which hundred classes they used.
 
 # %% tags=["experiment"]
 imagenet100 = Experiment(
@@ -145,11 +145,13 @@ imagenet100 = Experiment(
 
 # %%
 imagenet = load_results(grid, imagenet100)
-caption = "The heads of the slides' ImageNet100 table."
-save_comparison(grid, imagenet, f"{NAME}_imagenet100_top1", figures_dir, caption)
+# Only `paper` runs this table on ImageNet100. The other profiles bring their own datasets.
+name = f"{NAME}_imagenet100" if profile == "paper" else f"{NAME}_equal_width"
+caption = "Average pooling and the second-order heads, all at one width."
+save_comparison(grid, imagenet, f"{name}_top1", figures_dir, caption)
 
 # %%
-save_comparison(grid, imagenet, f"{NAME}_imagenet100_top5", figures_dir, caption, score="top5")
+save_comparison(grid, imagenet, f"{name}_top5", figures_dir, caption, score="top5")
 
 # %% [markdown]
 # ## ReDro
@@ -181,7 +183,7 @@ save_comparison(
 )
 
 # %%
-plot_comparison(grid, redro, f"{NAME}_redro", figures_dir, "ReDro with k groups")
+plot_comparison(grid, redro, f"{NAME}_redro", figures_dir, "ReDro with k groups", "redro")
 
 # %% [markdown]
 # ## Other ways to score a run

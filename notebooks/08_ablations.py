@@ -51,7 +51,8 @@ grid = Grid(profile, data_root, runs_dir, **overrides)
 def ablation(experiment, title, *notes):
     """Show an experiment's figure and return its table."""
     results, name = load_results(grid, experiment), f"08_ablations_{experiment.name}"
-    plot_comparison(grid, results, name, figures_dir, title)
+    along = None if experiment.name == "modulators" else experiment.name
+    plot_comparison(grid, results, name, figures_dir, title, along)
     return save_comparison(grid, results, name, figures_dir, f"{title}.", digits=2, notes=notes)
 
 

@@ -58,6 +58,13 @@ device = default_device()
 on_gpu = device.type == "cuda"
 machine = f"Timed on: {describe(device)}."
 
+
+def log_axis(set_scale, axis):
+    """On a log axis, twice as fast and half as fast are equally far from 1."""
+    set_scale("log", base=2)
+    axis.set_major_formatter("{x:g}")
+
+
 # %% [markdown]
 # ## Fast against literal
 #
@@ -82,6 +89,7 @@ for bars in ax.containers:
     ax.bar_label(bars, fmt="{:.1f}×")
 ax.axhline(1, color="0.3", linewidth=0.8)
 ax.set(xlabel="Channels d × positions n", ylabel="Times faster than the literal formula")
+log_axis(ax.set_yscale, ax.yaxis)
 ax.legend(title=None)
 note = f"Forward + backward, batch {shapes[0][0]}. {machine}"
 save_figure(fig, "09_timing_speedups", profile, figures_dir, note=note)
@@ -134,6 +142,7 @@ for ax, (path, title) in zip(axes, titles.items(), strict=True):
     ax.set_xscale("log", base=2)
     ax.set_xticks(gains.k.unique(), gains.k.unique())
     ax.set(title=title, xlabel="Groups k", ylabel="Times faster than k = 1")
+    log_axis(ax.set_yscale, ax.yaxis)
 note = f"DeepCOV, forward + backward; ours at n = {side**2}, batch {batch}. {machine}"
 save_figure(fig, "09_timing_redro", profile, figures_dir, note=note)
 save_table(
@@ -202,6 +211,22 @@ cost["× GAP, ours"] = cost["s per epoch"] / is_gap.groupby([cost.dataset, cost.
     "max"
 )
 cost["× GAP, paper"] = (cost.pop("paper") / poster["gap", False]).astype(float).round(2)
+
+# Ours is the median over the datasets and backbones that have run.
+ratios = cost.assign(
+    method=cost["head"].map(head_label) + cost.options.map(lambda o: o and f", {o}")
+)
+ratios = ratios.groupby("method", sort=False)[["× GAP, ours", "× GAP, paper"]].median()
+fig, ax = plt.subplots(figsize=(6.8, 3.6))
+ratios.astype(float).plot.barh(ax=ax, color=["C0", "0.6"], width=0.8, ylabel="")
+for bars in ax.containers:
+    ax.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio else "", padding=2, size=8)
+log_axis(ax.set_xscale, ax.xaxis)
+ax.invert_yaxis()
+ax.set(xlabel="Time per epoch, as a multiple of GAP's", xlim=(0.5, 2 * ratios.max(axis=None)))
+note = f"Ours: {grid.profile.description}. Paper: fine-tuned, read from the iSICE poster."
+save_figure(fig, "09_timing_cost", profile, figures_dir, note=note)
+
 measured = ["ms per batch", "s per epoch", "× GAP, ours"]
 cost[measured] = cost[measured].astype(float).round(2).astype(object).fillna(NOT_RUN)
 devices = {cell.result()["device"] for cell in results.cell if cell.done}

@@ -13,24 +13,16 @@
 # ---
 
 # %% [markdown]
-# # Findings
+# # What iSICE really does
 #
-# Each claim of the two papers, the experiment that tests it, and what came out. Every sentence
-# about an outcome is written by the code from the numbers above it, so it changes with the profile
-# and with the runs that have finished.
+# iSICE is presented as a sparse partial correlation. [Notebook 04](04_isice.ipynb) showed that it
+# takes a truncated inverse, hardly moves it, and rescales it. Here we take those parts away one at
+# a time, and see which of them the accuracy needs.
 #
-# **What `demo` and `quick` can and can't show.** They fit a head and a classifier on a frozen
-# backbone, in closed form wherever nothing has to be learnt. That shows what a head computes,
-# whether two heads compute nearly the same thing, and how they rank on fixed features. It can't
-# confirm or refute a published ranking, because in the papers the backbone adapts to the head for
-# 100 epochs. Only the `paper` profile tests those rankings.
+# The code writes every sentence about an outcome from the numbers. Without running anything, you
+# can read the [last results](../figures/gallery/12_findings_summary.md) on four real tasks:
 #
-# **Intervals.** Two heads answer on the same test images, so we take their difference image by
-# image and give a 95% interval for its mean. It covers the choice of test images, and with one seed
-# it leaves out the chance of training by gradient steps. It isn't widened for the number of
-# comparisons: about one in twenty will exclude zero by luck. "Within the noise" doesn't mean equal.
-#
-# The runs below are this notebook's own. It also reads the experiments of notebooks 07 and 08.
+# ![The last results on four real tasks](../figures/gallery/12_findings_overview.png)
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -44,514 +36,631 @@ from spdlib.notebook import check_parameters
 
 check_parameters()
 
-# %% tags=["experiment"]
-from spdlib.grid import CONTROL, Block, Experiment, Method
-
-# These steps move the output by over 10%; the step size alone would move it by 2%.
-LARGE_STEPS = {"step_size": 20.0, "sparsity": 0.1}
-heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice", Method("isice", **LARGE_STEPS), "sice"]
-if profile == "quick":  # It runs SICE at this width, so the control must too.
-    heads.append(Method(CONTROL, dim=128))
-compared = Experiment(
-    "findings",
-    Block(["mit", "birds", "dtd"], ["resnet50"], heads),
-    seeds=5 if profile == "paper" else 1,  # A probe of these heads has nothing random in it.
-    core=profile != "paper",
-)
-
-# %% jupyter={"source_hidden": true}
-# Set-up, and the functions that pair runs and put their differences in words
-import matplotlib.pyplot as plt
-import numpy as np
-import pandas as pd
-import torch
-from IPython.display import Markdown, display
-
-from spdlib import create_head, load_model, reference
-from spdlib.backbone import by_source, create_backbone
-from spdlib.benchmark.clock import race
-from spdlib.datasets import load_dataset
-from spdlib.datasets.images import open_image
-from spdlib.datasets.transforms import make_view
-from spdlib.grid import Grid
-from spdlib.joined import JoinedHead
-from spdlib.notebook.teaching import as_batch
-from spdlib.report import (
-    head_colour,
-    head_label,
-    literal,
-    save_figure,
-    save_table,
-    use_style,
-)
-from spdlib.report.comparison import number, placeholder, save_comparison
-from spdlib.report.intervals import paired_difference
-from spdlib.report.names import backbone_label, dataset_label, options_label
-from spdlib.report.results import (
-    across_options,
-    load_results,
-    method_notes,
-    read_published,
-    setting_notes,
-)
-from spdlib.report.tables import markdown_text
-from spdlib.store import read_hits, read_predictions
-
-use_style()
-grid = Grid(profile, data_root, runs_dir, **overrides)
-findings = load_results(grid, compared)
-published = read_published("accuracy")
-outcomes = []
-
-
-def say(claim, sentence):
-    """Show an outcome, and keep it for the summary."""
-    outcomes.append((claim, sentence))
-    display(Markdown(f"> {markdown_text(sentence)}"))
-
-
-def pairs_of(results, method, baseline):
-    """The finished runs of two queries, side by side where dataset, backbone and seed agree.
-
-    Where a query has runs of several widths, the pair of equal widths is taken.
-    """
-    finished = results.dropna(subset="top1")
-    keys = ["dataset", "backbone", "seed"]
-    pairs = finished.query(method).merge(finished.query(baseline), on=keys, suffixes=("", "_base"))
-    return pd.concat([pairs.query("dim == dim_base"), pairs]).drop_duplicates(keys)
-
-
-def hits(cells):
-    """Whether each run was right on each test image: (seeds, images)."""
-    return np.stack([read_hits(cell.folder) for cell in cells])
-
-
-def contrast(results, label, method, baseline):
-    """`method` − `baseline`, both queries, on each dataset and backbone where both have run."""
-    rows = []
-    pairs = pairs_of(results, method, baseline)
-    for (dataset, backbone), runs in pairs.groupby(["dataset", "backbone"], sort=False):
-        difference = paired_difference(hits(runs.cell), hits(runs.cell_base))
-        widths = dict.fromkeys(dim for dim in (runs.dim.iloc[0], runs.dim_base.iloc[0]) if dim)
-        rows.append(
-            {
-                "label": label,
-                "setting": f"{dataset_label(dataset)}, {backbone_label(backbone)}",
-                "d": " against ".join(map(str, widths)),
-                "head": runs["head"].iloc[0],
-                "fit": "the probe" if runs.cell.iloc[0].config.fit == "probe" else "gradient steps",
-                "seeds": len(runs),
-                **{key: getattr(difference, key) for key in ("mean", "low", "high", "verdict")},
-            }
-        )
-    return rows
-
-
-def in_words(label, rows):
-    """The mean of a contrast over its settings, and how many of them gave each verdict."""
-    if not rows:
-        return f"{label}: not run."
-    table = pd.DataFrame(rows)
-    verdicts = "; ".join(f"{word} in {n}" for word, n in table.verdict.value_counts().items())
-    mean = f"{table['mean'].mean():+z.1f} points"
-    label += f" at d = {' or '.join(table.d.unique())}, by {rows[0]['fit']}"
-    if len(rows) == 1:
-        return f"{label}: {mean} on {rows[0]['setting']} ({rows[0]['verdict']})."
-    return f"{label}: {mean} on average over {len(rows)} settings ({verdicts})."
-
-
-def compare(claim, name, results, contrasts):
-    """Tabulate `contrasts` (label -> method, baseline), say what they show, and return them."""
-    found = {label: contrast(results, label, *queries) for label, queries in contrasts.items()}
-    columns = ["Difference", "Setting", "d", "Seeds", "Points", "95% from", "to", "Verdict"]
-    cells = [
-        [label, row["setting"], row["d"], row["seeds"]]
-        + [number(row[key], "+.2f") for key in ("mean", "low", "high")]
-        + [row["verdict"]]
-        for label, rows in found.items()
-        for row in rows
-    ]
-    cells += [[label, *[""] * 6, "not run"] for label, rows in found.items() if not rows]
-    shown = pd.concat([results.query(query) for query in sum(contrasts.values(), ())])
-    table = save_table(
-        pd.DataFrame(cells, columns=columns),
-        f"12_findings_{name}",
-        profile,
-        figures_dir,
-        caption=f"Claim: {claim}. Differences in top-1 accuracy, paired by test image.",
-        notes=setting_notes(grid, shown) + method_notes(grid, shown),
-    )
-    display(table)
-    for label, rows in found.items():
-        say(claim, in_words(label, rows))
-    return pd.DataFrame([row for rows in found.values() for row in rows])
-
-
-def method(head, **options):
-    """A query for the runs of one head."""
-    return f"head == {head!r} and options == {options_label(options)!r}"
-
-
-def slides_say(claim, head, baseline):
-    scores = published.query("table == 'main'").pivot(
-        index=["dataset", "backbone"], columns="head", values="value"
-    )
-    gains = (scores[head] - scores[baseline]).dropna()
-    say(
-        claim,
-        f"Published: {head_label(head)} is above {head_label(baseline)} in {(gains > 0).sum()} of "
-        f"{len(gains)} settings, by {gains.mean():+.1f} points on average.",
-    )
-
-
-# %% [markdown]
-# ## 1. Is iSICE's gain from sparsity, or from normalising?
-#
-# The slides credit sparsity for iSICE's lead over the precision matrix. But iSICE changes two
-# things: it takes steps towards a sparse matrix, and it rescales each image's matrix to
-# $S/\sqrt{\operatorname{tr} S}$. With zero iterations it only rescales, so that run splits the
-# gain in two. If sparsity helps, then more of it should show too: larger steps, or converged SICE.
-#
-# The probe scales every image's vector to unit length. That makes the precision matrix and iSICE
-# with zero iterations the same vector, so under the probe normalising can't show an effect. Only
-# gradient steps can tell those two apart.
-
-# %%
-save_comparison(grid, findings, "12_findings_accuracy", figures_dir, "The heads compared here.")
-
-# %%
-claim = "Sparsity improves on the precision matrix"
-slides_say(claim, "isice", "precision")
-NORMALISING, STEPS = "Normalising (0 iterations − Precision)", "The steps (iSICE − 0 iterations)"
-large = options_label(LARGE_STEPS)
-effects = compare(
-    claim,
-    "sparsity",
-    findings,
-    {
-        "Both (iSICE − Precision)": (method("isice"), method("precision")),
-        NORMALISING: (method(CONTROL), method("precision")),
-        STEPS: (method("isice"), method(CONTROL)),
-        f"Large steps (iSICE at [{large}] − 0 iterations)": (
-            method("isice", **LARGE_STEPS),
-            method(CONTROL),
-        ),
-        "Convergence (SICE − 0 iterations)": (method("sice"), method(CONTROL)),
-    },
-)
-
-# %%
-if effects.empty:
-    fig = placeholder("No pair of runs has finished.")
-else:
-    labels, settings = list(effects.label.unique()), effects.groupby("setting", sort=False)
-    size = (max(7.0, 3 + 2.1 * len(settings)), 2.6)
-    fig, (axes,) = plt.subplots(1, len(settings), figsize=size, sharey=True, squeeze=False)
-    for ax, (setting, rows) in zip(axes, settings, strict=True):
-        y, colours = rows.label.map(labels.index), rows["head"].map(head_colour).tolist()
-        ax.axvline(0, color="0.3", linewidth=0.8)
-        ax.hlines(y, rows.low, rows.high, colors=colours)
-        ax.scatter(rows["mean"], y, c=colours, zorder=3)
-        ax.set(title=literal(setting), xlabel="Difference in top-1 (points)")
-    axes[0].set_yticks(range(len(labels)), labels)
-    axes[0].set_ylim(len(labels) - 0.5, -0.5)
-fig.suptitle("From the precision matrix to iSICE: paired differences, with 95% intervals")
-note = " ".join(setting_notes(grid, findings, name_classes=False))
-save_figure(fig, "12_findings_sparsity", profile, figures_dir, note=note)
-
-# %% [markdown]
-# Two models can reach one accuracy with different answers, so we also count the test images on
-# which iSICE and its starting point disagree.
-
-# %%
-pairs = pairs_of(findings, method("isice"), method(CONTROL))
-if len(pairs):
-    ours, controls = (
-        np.concatenate([read_predictions(cell.folder)["top_classes"][:, 0] for cell in cells])
-        for cells in (pairs.cell, pairs.cell_base)
-    )
-    say(claim, f"The steps change {(ours != controls).sum():,} of {len(ours):,} predictions.")
-if any(cell.config.fit == "probe" for cell in pairs.cell):
-    say(claim, "The probe normalises every head's output, so it can't test that part of iSICE.")
-elif len(effects) and {NORMALISING, STEPS} <= set(effects.label):
-    moves = effects.pivot(index="setting", columns="label", values="mean")[[NORMALISING, STEPS]]
-    moves = moves.dropna().abs()
-    say(
-        claim,
-        f"Normalising moves the accuracy further than the steps do in "
-        f"{(moves[NORMALISING] > moves[STEPS]).sum()} of {len(moves)} settings: by "
-        f"{moves[NORMALISING].mean():.1f} points on average, against {moves[STEPS].mean():.1f}.",
-    )
-
-# %% [markdown]
-# ## 2. Does iSICE solve the SICE problem?
-#
-# This needs no training. We pass four test images through the runs' backbone at the papers'
-# 448 pixels, reduce them to the papers' 256 channels with a newly initialised layer, and apply the
-# literal formulas in float64. If an iSICE model is at hand, its fitted features are measured too.
-
-# %%
-found = [cell for cell in findings.query(method("isice")).cell if cell.data is not None]
-trained = next((cell for cell in found if cell.done and any(cell.folder.glob("head.*"))), None)
-example = trained or next(iter(found), None)
-data = example.data if example else load_dataset("demo")
-backbone_name = example.backbone if example else "resnet18"
-pretrained = grid.profile.settings.get("pretrained", True)
-
-
-@torch.no_grad()
-def features_of(backbone, reduction, size):
-    """(4, d, h, w), of evenly spaced test images."""
-    paths = [data.root / data.test.paths[i * len(data.test) // 4] for i in range(4)]
-    view = make_view(data.name, size)
-    images = torch.cat([as_batch(view(open_image(path)), backbone) for path in paths])
-    return reduction(by_source(backbone(images))["last"]).double()
-
-
-def reduction_of(head):
-    """The layers before the pooling. A probe has a projection where others have a learnt layer."""
-    if not isinstance(head, JoinedHead):
-        return head.reduction
-    last = head.branches["last"]
-    return torch.nn.Sequential(last.projection, last.head.reduction)
-
-
-torch.manual_seed(0)
-backbone = create_backbone(backbone_name, pretrained, image_size=448).eval()
-untrained = features_of(backbone, create_head("isice", backbone.out_channels).reduction, 448)
-features = {"untrained": untrained}
-if trained:
-    model = load_model(trained.folder)
-    size = trained.config.recipe.image_size
-    features["fitted"] = features_of(model.backbone, reduction_of(model.head), size)
-
-# %% [markdown]
-# For each output we measure its distance from iSICE's starting point, its share of exact zeros, and
-# its distance from the optimum of the problem that iSICE states (Σ at trace 1, λ = 0.01).
-#
-# That optimum needs no solver when λ is at least every $|\Sigma_{ij}|$ off the diagonal. The
-# diagonal matrix $S_{ii} = 1/(\Sigma_{ii} + \lambda)$ then meets the optimality condition
-# $|S^{-1} - \Sigma|_{ij} \le \lambda$, and it holds no correlation at all. The last column covers
-# the images for which this is so. It is also why our `sice` head scales Σ up by d: it solves
-# another problem, and has no entry there.
-
-# %%
-SPARSITY = 0.01
-SETTINGS = {
-    "0 iterations": {"iterations": 0},
-    "published": {},
-    "λ = 0.00001": {"sparsity": 1e-5},
-    "λ = 1": {"sparsity": 1.0},
-    large: LARGE_STEPS,
-}
-
-
-def distance(a, b):
-    """‖a − b‖/‖b‖ in percent, averaged over the images; NaN if there are none."""
-    return 100 * ((a - b).norm(dim=1) / b.norm(dim=1)).mean().item()
-
-
-claim = "iSICE estimates a sparse inverse covariance"
-rows, sentences = [], []
-for kind, maps in features.items():
-    x = maps.flatten(2)
-    d, n = x.shape[1:]
-    sigma = reference.covariance(x)
-    sigma = sigma / reference.trace(sigma)
-    is_diagonal = sigma.triu(1).abs().amax((1, 2)) <= SPARSITY
-    optimum = torch.diag_embed(1 / (sigma.diagonal(dim1=1, dim2=2) + SPARSITY))
-    optimum = reference.upper_triangle(optimum / reference.trace(optimum).sqrt())[is_diagonal]
-
-    outputs = {name: reference.isice(x, **options) for name, options in SETTINGS.items()}
-    outputs["converged SICE"] = create_head("sice", d, dim=None)(maps)
-    start = outputs["0 iterations"]
-    # The control really is the precision matrix times one number for each image.
-    assert torch.cosine_similarity(start, reference.precision(x)).min() > 1 - 1e-9
-    measured = {}
-    for name, output in outputs.items():
-        same_problem = name in SETTINGS and "sparsity" not in SETTINGS[name]
-        measured[name] = {
-            "From the start (%)": distance(output, start),
-            "Zeros (%)": 100 * (output == 0).double().mean().item(),
-            "From the optimum (%)": distance(output[is_diagonal], optimum)
-            if same_problem
-            else None,
-        }
-        rows.append({"Features": f"{kind}, {d} × {n}", "Output": name} | measured[name])
-    moved, zeros, remaining = measured["published"].values()
-    sentences.append(
-        f"On the {kind} features (d = {d}) the published steps move the output by {moved:.2g}% and "
-        f"leave {zeros:.2g}% of it zero; converged SICE leaves "
-        f"{measured['converged SICE']['Zeros (%)']:.0f}%. The optimum of iSICE's problem is "
-        f"diagonal for {is_diagonal.sum()} of {len(x)} images"
-        + (f", and iSICE ends {remaining:.0f}% away from it." if is_diagonal.any() else ".")
-    )
-
-source = f"four test images of {dataset_label(example.dataset if example else data.name)} through "
-source += backbone_label(backbone_name.partition(".")[0]) + ("" if pretrained else ", untrained")
-display(
-    save_table(
-        pd.DataFrame(rows).round(2),
-        "12_findings_outputs",
-        profile,
-        figures_dir,
-        caption=f"What iSICE's steps do to its output: means over {source}.",
-        notes=[
-            "Distances are relative, between upper triangles of S/√(tr S).",
-            "A channel that is zero at every position gives zeros even at the start.",
-        ],
-        heads=["isice", "sice"],
-    )
-)
-for sentence in sentences:
-    say(claim, sentence)
-
-# %% [markdown]
-# The starting point is itself not an inverse. Seven Newton–Schulz steps can't exceed
-# $2.25^7 \approx 292$, however small an eigenvalue of $\Sigma/\operatorname{tr}\Sigma$ is.
-
-# %%
-sigma = reference.covariance(untrained.flatten(2))
-sigma = sigma / reference.trace(sigma)
-# A true inverse would make all of these 1.
-products = torch.linalg.eigvalsh(reference.truncated_inverse(sigma) @ sigma)
-say(
-    claim,
-    f"At d = {sigma.shape[-1]} the precision matrix is within 10% of the inverse along "
-    f"{((products - 1).abs() < 0.1).double().mean():.0%} of the covariance's eigenvectors.",
-)
-
-# %% [markdown]
-# ## 3. Does partial correlation beat pairwise correlation?
-#
-# The paper's main claim, with iSQRT-COV standing for pairwise correlation. The last row asks
-# whether second-order pooling pays at all. The main table's runs are counted too.
-
-# %%
-claim = "Partial correlation beats pairwise correlation"
-slides_say(claim, "isice", "isqrt_cov")
-slides_say(claim, "precision", "isqrt_cov")
-both = pd.concat([findings, load_results(grid, "main")])
-both = both.drop_duplicates(["dataset", "backbone", "head", "options", "seed"])
-against_covariance = {
-    f"{head_label(head)} − iSQRT-COV": (method(head), method("isqrt_cov"))
-    for head in ("isice", CONTROL, "precision")
-}
-against_average = {"iSQRT-COV − GAP": (method("isqrt_cov"), method("gap"))}
-_ = compare(claim, "correlation", both, against_covariance | against_average)
-
-# %% [markdown]
-# ## 4. Is iSICE robust to λ?
-#
-# Notebook 08 has the table. Read it with section 2: a score that ignores λ is robustness only if λ
-# changes the output.
-
-# %%
-claim = "iSICE is robust to its sparsity constant"
-printed = read_published("accuracy_summaries").query("statistic == 'std over sparsities'").value
-say(claim, f"Published: the std across λ is {printed.min():.2f} to {printed.max():.2f} points.")
-spreads = across_options(load_results(grid, "sparsity").query("head == 'isice'")).dropna(
-    subset="std"
-)
-for row in spreads.itertuples():
-    seeds = "" if pd.isna(row.seed_std) else f", and {row.seed_std:.2f} over seeds"
-    setting = f"{dataset_label(row.dataset)}, {backbone_label(row.backbone)}"
-    say(claim, f"{setting}: the std is {row.std:.2f} points across λ{seeds}.")
-if spreads.empty:
-    say(claim, "Our sweep over λ: not run.")
-
-# %% [markdown]
-# ## 5. Do larger matrices and modulators help?
-#
-# Both papers want larger matrices: it is the reason for ReDro.
-
-# %%
-doubled = {
-    f"{head_label(head)}, twice the width": tuple(
-        f"head == {head!r} and paper_dim == {width}" for width in (512, 256)
-    )
-    for head in ("isqrt_cov", "precision", CONTROL, "isice")
-}
-_ = compare("A larger matrix is more accurate", "size", load_results(grid, "matrix_size"), doubled)
-
-# %%
-modulated = {"Modulated − plain iSICE": (method("isice", modulate="both"), method("isice"))}
-_ = compare("Modulators improve iSICE", "modulators", load_results(grid, "modulators"), modulated)
-
-# %% [markdown]
-# ## 6. Does ReDro keep the accuracy?
-#
-# ReDro is meant for large matrices, so we take the largest width that the profile has. Notebook 07
-# has the others, and notebook 03 checks the supplement's gradients against autograd.
-
-# %%
-dropped = {
-    f"{head_label(head)}, k = {k} − k = 1": (method(head, redro=k), method(head, redro=1))
-    for head in ("deepcov", "mpn_cov")
-    for k in (4, 8)
-}
-widest = load_results(grid, "redro").query("dim == dim.max()")
-_ = compare("ReDro keeps the accuracy", "redro", widest, dropped)
-
-# %% [markdown]
-# ## 7. Where is time saved?
-#
-# iSICE is said to be far cheaper than SICE, and ReDro to save time in the forward pass only. Here
-# is a spot check of the heads alone on this machine's CPU: one image, the median of a few tries.
-# Notebook 09 measures with care.
-
-
-# %%
-def timed(name, x, **options):
-    """The forward and the backward time of a head without its reduction layer."""
-    head = create_head(name, x.shape[1], dim=None, **options)
-    x = x.float().requires_grad_()
-    output = head(x)
-    calls = {
-        "forward": lambda: head(x),
-        "backward": lambda: torch.autograd.grad(output, x, output.detach(), retain_graph=True),
-    }
-    return pd.Series(race(calls, x.device, seconds=0.3))
-
-
-claim = "iSICE is cheaper than SICE"
-cost = read_published("isice_cost").query("not modulators").set_index("head").minutes_per_epoch
-say(claim, f"Read from the poster: SICE's epoch is {cost.sice / cost.isice:.1f} times iSICE's.")
-ratio = timed("sice", untrained[:1]).sum() / timed("isice", untrained[:1]).sum()
-say(claim, f"The heads alone, with our solver: SICE takes {ratio:,.0f} times as long at d = 256.")
-
-# %%
-claim = "ReDro saves time, in the forward pass only"
-times = read_published("redro_timing").query("head == 'deepcov' and dim == 1024")
-times = times.pivot(index="phase", columns="redro", values="seconds")
-x = torch.randn(1, 1024, 28, 28)
-for whose, ratios in [
-    ("Published", times[1] / times[8]),
-    ("Ours, on 784 random positions", timed("deepcov", x) / timed("deepcov", x, redro=8)),
-]:
-    say(
-        claim,
-        f"{whose}: at d = 1024, k = 8 gives DeepCOV {ratios['forward']:.1f} times the speed "
-        f"forward and {ratios['backward']:.1f} times backward.",
-    )
-
 # %% [markdown]
 # ## Summary
 
 # %%
-summary = pd.DataFrame(outcomes, columns=["Claim", "Outcome"])
-summary["Claim"] = summary.Claim.mask(summary.Claim.duplicated(), "")
-notes = setting_notes(grid, pd.concat([findings, widest]))
-if not findings.comparable.all() or findings.empty:
-    notes.append(
-        "These runs are not the papers' experiments: they neither confirm nor refute them."
+from spdlib.notebook.summary import Summary
+
+summary = Summary()
+
+# %% [markdown]
+# ## The method
+#
+# Each backbone is frozen, its last stage is projected on its leading principal directions, and
+# the [probe](../docs/probe.md) solves for the classifier. So no learning rate and no seed can
+# favour a head. This shows what a head computes on fixed features. It can't confirm or refute a
+# published ranking, because in the papers the backbone adapts to the head for 100 epochs.
+# [Notebook 13](13_fine_tuning.ipynb) takes a step in that direction.
+#
+# Two heads answer on the same test images, so we take their difference image by image, with a 95%
+# interval. Datasets count equally, and shots of one scene count as one. The intervals aren't
+# widened for their number, so about one in twenty will exclude zero by luck.
+#
+# `quick` runs at the papers' width of 256, with ResNet-50 at their 448 pixels and other backbones
+# at 224. It needs about two minutes of one core for each thousand images and backbone, and keeps
+# its measurements in `<runs_dir>/cache/studies`. The demo only shows that the code runs, and the
+# profile `paper`, which freezes nothing, shows the demo.
+
+# %% jupyter={"source_hidden": true}
+# Set-up
+from functools import partial
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import torch
+from IPython.display import display
+from torch.nn.functional import normalize, pad
+
+from spdlib import create_head, reference
+from spdlib.benchmark.clock import race
+from spdlib.functional.triangle import symmetric_matrix, upper_triangle
+from spdlib.grid import Grid
+from spdlib.notebook.study import Study
+from spdlib.notebook.summary import points
+from spdlib.notebook.teaching import check, head_matrix
+from spdlib.report import head_colour, literal, save_figure, save_table, use_style
+from spdlib.report.intervals import paired_difference
+from spdlib.report.names import backbone_label, dataset_label
+
+use_style()
+torch.manual_seed(0)
+NAME = "12_findings"
+if profile == "paper":
+    profile, overrides = "demo", {}
+grid = Grid(profile, data_root, runs_dir, **overrides)
+size = (grid.profile.recipe | grid.profile.settings).get("image_size")
+studies = [
+    Study(grid, dataset, backbone, 448 if size and backbone.startswith("resnet50") else size)
+    for backbone in grid.profile.backbones
+    for dataset in grid.profile.only.get("datasets") or grid.datasets()
+]
+
+# %% [markdown]
+# ## Every matrix head is a function of the eigenvalues
+#
+# Up to one factor for each image, and for DeepCOV a multiple of the identity, these heads keep the
+# eigenvectors of $A = \Sigma / \operatorname{tr} \Sigma$ and change each eigenvalue $a$. So one
+# decomposition for each image serves them all.
+
+
+# %%
+def covariance(a):
+    return a
+
+
+def power(a, exponent=0.5):
+    """MPN-COV, with its ridge of 0.001 times the mean eigenvalue."""
+    return (a + 1e-3 * a.mean(-1, keepdim=True)) ** exponent
+
+
+def logarithm(a):
+    """DeepCOV, with the same ridge."""
+    return (a + 1e-3 * a.mean(-1, keepdim=True)).log()
+
+
+def newton_root(a, steps=5):
+    """iSQRT-COV."""
+    y, z = a, torch.ones_like(a)
+    for _ in range(steps):
+        y, z = y * (3 - z * y) / 2, z * (3 - z * y) / 2
+    return y
+
+
+def newton_inverse(a, steps=7):
+    """The precision head, which is also where iSICE starts."""
+    z = torch.ones_like(a)
+    for _ in range(steps):
+        z = z * (3 - a * z**2) / 2
+    return z**2
+
+
+def maxexp(a, exponent=150):
+    return 1 - (1 - a) ** exponent
+
+
+def exact_inverse(a):
+    """1/a, and 0 where a is 0 up to rounding: the pseudo-inverse."""
+    return torch.where(a > 1e-9, 1 / a, 0)
+
+
+x = torch.randn(16, 9, dtype=torch.float64)
+x = x / reference.covariance(x).trace().sqrt()
+for name, f in {
+    "mpn_cov": power,
+    "deepcov": logarithm,
+    "isqrt_cov": newton_root,
+    "precision": newton_inverse,
+    "maxexp": maxexp,
+}.items():
+    check(name, reference.matrix_function(reference.covariance(x), f), head_matrix(name, x), 1e-6)
+
+# %% [markdown]
+# ## The measurements
+#
+# Each of these functions pools some of a study's images, and `probe` scores one of them.
+
+
+# %%
+def spectral(study, images, f):
+    """The triangles of f(Σ/tr Σ) for some of a study's images, from the stored eigenvectors."""
+    a, u = (part[images] for part in study.spectra)
+    values = f(pad(a, (study.dim - a.shape[1], 0)))
+    floor = values[:, :1]  # It is f(0) if Σ is singular. The eigenvectors of 0 aren't stored.
+    matrices = u * (values[:, -a.shape[1] :] - floor).float()[:, None] @ u.mT
+    matrices.diagonal(dim1=1, dim2=2).add_(floor.float())
+    return upper_triangle(matrices)
+
+
+def of_head(study, images, name, width=None, **options):
+    """The output of one of the library's heads, on the first `width` principal directions."""
+    x = study.projected[images, :width]
+    return create_head(name, x.shape[1], dim=None, **options)(x)
+
+
+def start(study, images):
+    """The matrices from which iSICE's steps start."""
+    return symmetric_matrix(spectral(study, images, newton_inverse))
+
+
+def rescaled(study, images, by):
+    """iSICE's start under one of the three last divisions that its authors have used."""
+    s = start(study, images)
+    trace = s.diagonal(dim1=1, dim2=2).sum(1)
+    variance = study.projected[images].var(2, correction=0).sum(1)
+    divisors = {"root_trace": trace.sqrt(), "trace": trace, "covariance": variance}
+    return upper_triangle(s) / divisors[by][:, None]
+
+
+def thresholded(study, images, zeros):
+    """iSICE's start, with the smallest share `zeros` of the entries off the diagonal set to 0."""
+    s = start(study, images)
+    off = upper_triangle(s.triu(1)).abs()
+    cut = np.quantile(off[:, off.any(0)].numpy(), zeros, axis=1, keepdims=True)
+    diagonal = upper_triangle(torch.eye(study.dim)[None]).bool()
+    return upper_triangle(s) * (diagonal | (off > torch.from_numpy(cut)))
+
+
+def partial_correlations(study, images, exact_at=None):
+    """−Ω_ij/√(Ω_ii Ω_jj), with iSICE's start for Ω, or the true inverse at the width `exact_at`."""
+    if exact_at:
+        x = study.projected[images, :exact_at].double()
+        omega = torch.linalg.pinv(reference.covariance(x), hermitian=True).float()
+    else:
+        omega = start(study, images)
+    scale = omega.diagonal(dim1=1, dim2=2).rsqrt()
+    return upper_triangle(-omega * scale[:, None] * scale[:, :, None])
+
+
+def true_inverse(study, images, width):
+    """The inverse of the covariance of the first `width` principal directions."""
+    sigma = reference.covariance(study.projected[images, :width].double())
+    return upper_triangle(torch.linalg.pinv(sigma, hermitian=True)).float()
+
+
+def average(study, images):
+    """GAP, on all of the backbone's channels."""
+    return study.means[images]
+
+
+@torch.no_grad()
+def probe(study, pool, unit_length=True, token=False):
+    """Pool every image, fit the probe on the training images, and classify the test images."""
+    count = len(study.train_labels) + len(study.test_labels)
+    parts = [torch.cat([pool(study, slice(i, i + 16)) for i in range(0, count, 16)])]
+    length = parts[0].norm(dim=1).mean()
+    if token:
+        parts.append(study.features("token").flatten(1).float())
+    if unit_length:
+        parts = [part.div_(part.norm(dim=1, keepdim=True)) for part in parts]
+    return study.score(*parts) | {"length": length}
+
+
+# %% jupyter={"source_hidden": true}
+# Measurements of the matrices themselves
+@torch.no_grad()
+def look(study):
+    """What the matrices of 32 evenly spaced training images are like. No label is used."""
+    images = torch.linspace(0, len(study.train_labels) - 1, 32).long()
+    x, a = study.projected[images], study.spectra[0][images]
+    isice, control = (of_head(study, images, "isice", iterations=n) for n in (5, 0))
+    large = of_head(study, images, "isice", step_size=20.0, sparsity=0.1)
+
+    def likeness(f):
+        """The cosine between iSICE's vectors and f's, each at unit length and then centred."""
+        pair = [normalize(v) - normalize(v).mean(0) for v in (isice, spectral(study, images, f))]
+        return torch.cosine_similarity(*pair).mean()
+
+    def moved(output):
+        return ((output - control).norm(dim=1) / control.norm(dim=1)).mean()
+
+    narrow = [of_head(study, images, "sice", 32, sparsity=value) for value in (0.01, 0.1)]
+    return {
+        "positions": x.shape[2],
+        "eigenvalues": a,
+        "inverted": ((a * newton_inverse(a) - 1).abs() < 0.1).sum(1).double().mean(),
+        "likeness": [likeness(f) for f in (maxexp, newton_root, covariance, exact_inverse)],
+        "moved": [moved(isice), moved(large)],
+        "zeros": [(output == 0).double().mean() for output in (isice, large, *narrow)],
+        "test_groups": study.test_groups(),
+    }
+
+
+# %% [markdown]
+# These are the rows. "inverse 7" is the precision head, which is also iSICE with no steps. The
+# "narrow" rows keep so few channels that the covariance has a true inverse, and that SICE can be
+# solved for every image.
+
+
+# %%
+def function(f, **options):
+    return {"pool": partial(spectral, f=partial(f, **options))}
+
+
+def head(name, **options):
+    return {"pool": partial(of_head, name=name, **options)}
+
+
+NARROW = 8 if profile == "demo" else 32
+DIVISIONS = {"÷ √tr S": "root_trace", "÷ tr S": "trace", "÷ tr Σ": "covariance"}
+STEPS = [1, 3, 5, 6, 7, 8, 10, 12, 15]
+ROWS = {
+    "GAP": {"pool": average},
+    "covariance": function(covariance),
+    "iSQRT-COV": function(newton_root),
+    "MPN-COV": function(power),
+    "DeepCOV": function(logarithm),
+    **{f"MaxExp {p}": function(maxexp, exponent=p) for p in (30, 150, 600)},
+    **{f"inverse {n}": function(newton_inverse, steps=n) for n in STEPS},
+    "exact inverse": function(exact_inverse),
+    "partial correlations": {"pool": partial_correlations},
+    "iSICE": head("isice"),
+    "large steps": head("isice", step_size=20.0, sparsity=0.1),
+    **{f"{z:.0%} zeros": {"pool": partial(thresholded, zeros=z)} for z in (0.5, 0.9, 1.0)},
+    **{
+        name: {"pool": partial(rescaled, by=by), "unit_length": False}
+        for name, by in DIVISIONS.items()
+    },
+    "narrow iSICE": head("isice", width=NARROW),
+    "narrow iSQRT-COV": head("isqrt_cov", width=NARROW),
+    "narrow inverse": {"pool": partial(true_inverse, width=NARROW)},
+    "narrow partial correlations": {"pool": partial(partial_correlations, exact_at=NARROW)},
+    **{f"narrow SICE {v}": head("sice", width=NARROW, sparsity=v) for v in (0.01, 0.1)},
+}
+WITH_TOKEN = {f"{name} + token": ROWS[name] | {"token": True} for name in ("GAP", "iSICE")}
+
+results, facts = {}, {}
+for study in studies:
+    rows = ROWS | (WITH_TOKEN if "token" in study.sources else {})
+    facts[study] = study.stored(look)
+    results[study] = {name: study.stored(probe, **row) for name, row in rows.items()}
+    study.release()
+
+# %% jupyter={"source_hidden": true}
+# The functions that pair the rows and put their differences in words
+by_backbone = {}
+for study in studies:
+    by_backbone.setdefault(backbone_label(study.backbone.partition(".")[0]), []).append(study)
+samples = next(iter(by_backbone.values()))
+SETTING = "The probe on frozen backbones: " + "; ".join(
+    f"{name} at {s.image_size} pixels, d = {s.dim}, n = {facts[s]['positions']}"
+    for name, (s, *_) in by_backbone.items()
+)
+NOTES = [f"{SETTING}.", *(study.describe() for study in samples)]
+if profile == "demo":
+    NOTES.append("The demo's patches and width say nothing about real tasks.")
+
+
+def hits(study, row):
+    """Whether a row was right on each test image. A function may name the row for each study."""
+    name = row(study) if callable(row) else row
+    return results[study][name]["guesses"] == study.test_labels.numpy()
+
+
+def difference(some, row, baseline):
+    """`row` − `baseline` over some studies, each of which counts the same."""
+    sizes = [len(study.test_labels) for study in some]
+    starts = np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
+    return paired_difference(
+        *(np.concatenate([hits(study, name) for study in some]) for name in (row, baseline)),
+        weights=np.repeat(1 / np.array(sizes), sizes),
+        groups=np.concatenate([facts[study]["test_groups"] for study in some]) + starts,
     )
+
+
+def in_words(row, baseline):
+    """The difference on each backbone, grouped by verdict."""
+    verdicts = {}
+    for name, some in by_backbone.items():
+        found = difference(some, row, baseline)
+        verdicts.setdefault(found.verdict, []).append(f"{name} ({found.mean:+z.1f})")
+    return "; ".join(f"{word} on {' and '.join(names)}" for word, names in verdicts.items())
+
+
+def compare(name, caption, contrasts, *notes):
+    """Show and save `contrasts`, label -> (row, baseline), with a column for each backbone."""
+    table = {
+        backbone: {label: points(difference(some, *rows)) for label, rows in contrasts.items()}
+        for backbone, some in by_backbone.items()
+    }
+    caption += " Points of top-1 accuracy, mean over the datasets, with 95% intervals."
+    table = pd.DataFrame(table).rename_axis("Difference")
+    words = {"caption": caption, "notes": [*notes, *NOTES]}
+    display(save_table(table, f"{NAME}_{name}", profile, figures_dir, **words))
+
+
+def span(values, form):
+    """The least and the greatest of `values`."""
+    return " to ".join(dict.fromkeys(format(v, form) for v in (min(values), max(values))))
+
+
+def fact(name, index=()):
+    return [facts[study][name][index] for study in studies]
+
+
+# %% [markdown]
+# ## 1. Does second order help?
+#
+# First order is GAP on all of the backbone's channels. A transformer's class token is its usual
+# summary, so where there is one, both sides get it too.
+
+
+# %%
+def with_token(row):
+    return lambda study: f"{row} + token" if "token" in study.sources else row
+
+
+question, orders = "Does second order help?", (with_token("iSICE"), with_token("GAP"))
+gains = {study: difference([study], *orders) for study in studies}
+contrasts = {
+    "iSICE − GAP, with any class token": orders,
+    "iSICE − GAP, without it": ("iSICE", "GAP"),
+    "iSQRT-COV − GAP, without it": ("iSQRT-COV", "GAP"),
+    "Plain covariance − GAP, without it": ("covariance", "GAP"),
+}
+compare("order", "Second order against first order.", contrasts)
+for sample in samples:
+    words = [
+        f"{gains[study].mean:+z.1f} points on {name} ({gains[study].verdict})"
+        for name, some in by_backbone.items()
+        for study in some
+        if study.dataset == sample.dataset
+    ]
+    label = dataset_label(sample.dataset)
+    summary.say(question, f"On {label}, iSICE against first order is {', '.join(words)}.")
+
+# %% [markdown]
+# ## 2. A partial correlation, or a flatter spectrum?
+#
+# The probe centres the vectors, and a linear classifier doesn't mind their sign or length. So
+# $f$ and $c_0 - c_1 f$ are nearly the same head, and we draw each function scaled to run from 0 at
+# $a = 0$ to 1 at $a = 0.3$. Drawn like that, the truncated inverse is a curve that rises and levels
+# off: it gives all the large eigenvalues the same weight. The true inverse has no value at 0, and
+# gives its largest weights to the least eigenvalues.
+
+# %% jupyter={"source_hidden": true}
+# Figure: the heads as functions of the eigenvalues
+CURVES = {
+    "Covariance": (covariance, "black"),
+    "iSQRT-COV": (newton_root, head_colour("isqrt_cov")),
+    "MPN-COV": (power, head_colour("mpn_cov")),
+    "DeepCOV": (logarithm, head_colour("deepcov")),
+    "MaxExp": (maxexp, head_colour("precision")),
+    "iSICE's start": (newton_inverse, head_colour("isice")),
+}
+
+
+def draw_functions(ax):
+    a = torch.logspace(-5, np.log10(0.3), 200, dtype=torch.float64)
+    for label, (f, colour) in CURVES.items():
+        if f in (power, logarithm):  # Their ridge is a share of the mean eigenvalue, 1/d.
+            ridged = pad(a, (1, 0)) + 1e-3 / studies[0].dim
+            values = ridged.sqrt() if f is power else ridged.log()
+        else:
+            values = f(pad(a, (1, 0)))
+        scaled = (values[1:] - values[0]) / (values[-1] - values[0])
+        ax.semilogx(a, scaled, color=colour, label=label, lw=2.6 if f is newton_inverse else 1.3)
+    ax.set(xlabel="eigenvalue a of Σ / tr Σ", ylabel="f(a), scaled to run from 0 to 1")
+    ax.legend(loc="upper left", fontsize=7.5)
+
+
+fig, (left, right) = plt.subplots(1, 2, figsize=(9.4, 3.5), sharex=True)
+draw_functions(left)
+for name, some in by_backbone.items():
+    a = np.concatenate([facts[study]["eigenvalues"] for study in some])
+    bins, each = np.logspace(-5, 0, 41), np.full(a.size, 1 / len(a))
+    right.hist(a.ravel(), bins, weights=each, histtype="step", lw=1.5, label=literal(name))
+right.axvline(2.25**-7, color=head_colour("isice"), linestyle=":", label="where 7 steps level off")
+right.set(xlabel="eigenvalue a of Σ / tr Σ", ylabel="eigenvalues for each image")
+left.set_title("What each head does to an eigenvalue")
+right.set_title("Where the eigenvalues are")
+right.legend()
+save_figure(fig, f"{NAME}_functions", profile, figures_dir, note=f"d = {studies[0].dim}.")
+
+# %% [markdown]
+# That gives two tests. If iSICE works as a partial correlation, then coming nearer to the true
+# inverse should help. If it works by flattening, then MaxExp, which inverts nothing, should give
+# nearly the same vectors and the same accuracy.
+#
+# The number of Newton–Schulz steps sweeps the whole way. One step is nearly linear in $a$, so it is
+# the plain covariance with its sign turned. Many steps invert all but the eigenvalues that are 0.
+# A singular covariance has no inverse, so the sweep ends with the pseudo-inverse.
+
+# %% jupyter={"source_hidden": true}
+# Figure: from the plain covariance to the inverse
+SWEEP = ["covariance", *(f"inverse {n}" for n in STEPS), "exact inverse"]
+PLACES = [-1.5, *STEPS, 18]
+
+
+def draw_sweep(ax):
+    for index, (name, some) in enumerate(by_backbone.items()):
+        found = pd.DataFrame(vars(difference(some, row, "iSICE")) for row in SWEEP)
+        ax.plot(PLACES, found["mean"], "o-", color=f"C{index}", markersize=4, label=literal(name))
+        ax.fill_between(PLACES, found.low, found.high, color=f"C{index}", alpha=0.15, linewidth=0)
+    ax.axvline(7, color=head_colour("isice"), linestyle=":", label="iSICE's 7 steps")
+    ax.set_yscale("symlog", linthresh=5, linscale=1.5)
+    ticks = [t for t in (-50, -20, -10, -5, -2, 0, 2, 5, 10) if t >= ax.get_ylim()[0]]
+    ax.set_yticks([t for t in ticks if t <= ax.get_ylim()[1]])
+    ax.yaxis.set_major_formatter("{x:g}")
+    ax.set_xticks(PLACES, ["Σ", *STEPS, "pseudo-\ninverse"])
+    ax.set(xlabel="Newton–Schulz steps", ylabel="points against iSICE (log scale past 5)")
+    ax.legend(loc="lower left", fontsize=7.5)
+
+
+fig, ax = plt.subplots()
+draw_sweep(ax)
+ax.set_title("From the plain covariance to its inverse")
+note = "The probe; means over the datasets, with 95% intervals."
+save_figure(fig, f"{NAME}_truncation", profile, figures_dir, note=note)
+
+# %%
+question = "Is iSICE a partial correlation, or a flattening of the spectrum?"
+narrow_pair = ("narrow partial correlations", "narrow iSICE")
+contrasts = {f"{row} − iSICE": (row, "iSICE") for row in SWEEP}
+contrasts |= {
+    f"{row} − iSICE": (row, "iSICE")
+    for row in ("MaxExp 150", "iSQRT-COV", "MPN-COV", "DeepCOV", "partial correlations")
+}
+contrasts[f"true inverse − iSICE, both at d = {NARROW}"] = ("narrow inverse", "narrow iSICE")
+contrasts[f"true partial correlations − iSICE, both at d = {NARROW}"] = narrow_pair
+compare(
+    "truncation",
+    "Functions of the eigenvalues, against iSICE.",
+    contrasts,
+    '"inverse N" has N Newton–Schulz steps, and "exact inverse" is the pseudo-inverse.',
+    '"partial correlations" is iSICE\'s start, scaled to a unit diagonal.',
+)
+for sentence in [
+    f"Once centred, iSICE's vectors have a cosine of {span(fact('likeness', 0), '.3f')} with "
+    f"MaxExp's, and of {span(fact('likeness', 3), 'z.2f')} with the pseudo-inverse's.",
+    f"Against iSICE, MaxExp is {in_words('MaxExp 150', 'iSICE')}.",
+    f"iSICE's start is within 10% of the inverse along {span(fact('inverted'), '.0f')} of the "
+    f"{studies[0].dim} eigenvectors.",
+    f"With 12 Newton–Schulz steps in the place of 7 it is {in_words('inverse 12', 'iSICE')}.",
+    f"At d = {NARROW} a true inverse exists. Against iSICE at that width it is "
+    f"{in_words('narrow inverse', 'narrow iSICE')}.",
+]:
+    summary.say(question, sentence)
+
+# %% [markdown]
+# ## 3. Does the scale matter?
+#
+# A head's scale has two parts. One is common to all images. Under gradient steps it acts like a
+# learning rate, so heads of different lengths can't be compared at one rate, and the probe removes
+# it. The other differs from image to image. To see that part we leave out the probe's scaling to
+# unit length, and try the three divisions that the authors' code has had. Division by
+# $\operatorname{tr} \Sigma$ is the precision head.
+
+# %%
+question = "Does the normalisation matter?"
+contrasts = {f"({name}) − (÷ tr Σ)": (name, "÷ tr Σ") for name in ("÷ √tr S", "÷ tr S")}
+contrasts["unit length − (÷ √tr S)"] = ("inverse 7", "÷ √tr S")
+compare("scale", "iSICE's start under each normalisation.", contrasts)
+ratios = [rows["÷ √tr S"]["length"] / rows["÷ tr Σ"]["length"] for rows in results.values()]
+summary.say(
+    question,
+    f"iSICE's normalisation makes the vectors {span(ratios, '.2g')} times as long as the precision "
+    f"head's. With that common factor removed, it is {in_words('÷ √tr S', '÷ tr Σ')}.",
+)
+
+# %% [markdown]
+# ## 4. Do the steps help, or does true sparsity?
+#
+# The published steps leave almost no zeros, so we also make some: by much larger steps, by cutting
+# the smallest entries, and by solving SICE. Unlike a function of the eigenvalues, sparsity depends
+# on what the channels are. Here they are principal directions, where the papers learn them.
+
+# %%
+question = "Do the steps help, or does true sparsity?"
+contrasts = {
+    "published steps − no steps": ("iSICE", "inverse 7"),
+    "large steps (η = 20, λ = 0.1) − no steps": ("large steps", "inverse 7"),
+    **{f"cut to {z:.0%} zeros − no steps": (f"{z:.0%} zeros", "inverse 7") for z in (0.5, 0.9, 1)},
+    **{
+        f"SICE at λ = {value} − iSICE, both at d = {NARROW}": (
+            f"narrow SICE {value}",
+            "narrow iSICE",
+        )
+        for value in (0.01, 0.1)
+    },
+}
+compare("sparsity", "Steps and sparsity.", contrasts, "The cuts leave the diagonal as it is.")
+changed = np.concatenate(
+    [rows["iSICE"]["guesses"] != rows["inverse 7"]["guesses"] for rows in results.values()]
+)
+for sentence in [
+    f"The published steps move the output by {span(fact('moved', 0), '.2%')}, leave "
+    f"{span(fact('zeros', 0), '.1%')} of it zero, and change {changed.sum():,} of "
+    f"{len(changed):,} predictions. They are {in_words('iSICE', 'inverse 7')}.",
+    f"Large steps leave {span(fact('zeros', 1), '.0%')} zero, and against no steps they are "
+    f"{in_words('large steps', 'inverse 7')}.",
+    f"Cutting 90% of the entries is {in_words('90% zeros', 'inverse 7')}.",
+    f"At d = 32, SICE with λ = 0.1 has {span(fact('zeros', 3), '.0%')} zeros. Against iSICE, at "
+    f"d = {NARROW}, it is {in_words('narrow SICE 0.1', 'narrow iSICE')}.",
+]:
+    summary.say(question, sentence)
+
+# %% [markdown]
+# ## 5. Does anything beat iSICE at no more cost?
+#
+# The candidates are spdlib's heads that need fewer matrix products than iSICE. For each dataset we
+# pick the one with the least held-out loss on the training images of the *other* datasets, with the
+# same backbone. So a dataset never chooses the head that it judges. If there is only one dataset,
+# its own training images choose.
+
+# %%
+CANDIDATES = {
+    "iSQRT-COV": ("isqrt_cov", {}),
+    **{f"MaxExp {p}": ("maxexp", {"power": p}) for p in (30, 150, 600)},
+    **{f"inverse {n}": ("precision", {"iterations": n}) for n in STEPS if n <= 7},
+}
+
+
+def chosen(study):
+    others = [s for s in studies if s.backbone == study.backbone and s is not study] or [study]
+    return min(CANDIDATES, key=lambda row: sum(results[s][row]["held_out_loss"] for s in others))
+
+
+def training_step(name, options):
+    pooling = create_head(name, x.shape[1], dim=None, **options)
+    return lambda: pooling(x).sum().backward()
+
+
+question = "Does anything beat iSICE at no more cost?"
+picks = {name: list(dict.fromkeys(map(chosen, some))) for name, some in by_backbone.items()}
+listed = "; ".join(f"{' or '.join(rows)} on {name}" for name, rows in picks.items())
+contrasts = {"chosen − iSICE": (chosen, "iSICE"), "chosen − iSQRT-COV": (chosen, "iSQRT-COV")}
+compare("rival", "The head that other datasets chose.", contrasts, f"Chosen: {listed}.")
+
+x = torch.randn(4, studies[0].dim, 196).relu().requires_grad_()
+timed = {row: CANDIDATES[row] for rows in picks.values() for row in rows} | {"iSICE": ("isice", {})}
+times = pd.Series(race({row: training_step(*h) for row, h in timed.items()}, x.device, seconds=0.5))
+summary.say(question, f"Against iSICE, the chosen head is {in_words(chosen, 'iSICE')}.")
+summary.say(
+    question,
+    f"The choices were {listed}. Forward and backward on this CPU, at 196 positions, they take "
+    f"{span(times.drop('iSICE') / times['iSICE'], '.1f')} times iSICE's time.",
+)
+
+# %% [markdown]
+# ## The results in one picture, and every score
+
+# %% jupyter={"source_hidden": true}
+# Figure: the overview
+fig, (left, middle, right) = plt.subplots(1, 3, figsize=(11.5, 3.7), width_ratios=(1, 1.15, 1))
+draw_functions(left)
+draw_sweep(middle)
+for index, (name, some) in enumerate(by_backbone.items()):
+    found = pd.DataFrame(vars(gains[study]) for study in some)
+    y = np.arange(len(some)) + 0.22 * (index - (len(by_backbone) - 1) / 2)
+    right.hlines(y, found.low, found.high, color=f"C{index}")
+    right.plot(found["mean"], y, "o", color=f"C{index}", markersize=4, label=literal(name))
+labels = [literal(dataset_label(study.dataset)) for study in samples]
+right.set_yticks(range(len(samples)), labels)
+right.axvline(0, color="0.3", linewidth=0.8)
+right.set(ylim=(len(samples) - 0.5, -0.5), xlabel="points against first order")
+left.set_title("The heads as functions of an eigenvalue")
+middle.set_title("From the covariance to its inverse")
+right.set_title("iSICE against average pooling")
+note = f"The probe on frozen backbones, d = {studies[0].dim}, with 95% intervals. Not the papers' "
+save_figure(fig, f"{NAME}_overview", profile, figures_dir, note=note + "experiments.")
+
+# %%
+scores = {
+    (name, dataset_label(study.dataset)): {
+        row: f"{100 * hits(study, row).mean():.1f}" for row in results[study]
+    }
+    for name, some in by_backbone.items()
+    for study in some
+}
+summary.save(f"{NAME}_summary", profile, figures_dir, ["Differences are in points.", *NOTES])
 save_table(
-    summary,
-    "12_findings_summary",
+    pd.DataFrame(scores).rename_axis("Row"),
+    f"{NAME}_overview",
     profile,
     figures_dir,
-    caption="The papers' claims, and what came out.",
-    notes=notes,
-    heads=[*findings["head"], "deepcov", "mpn_cov"],
+    caption="Top-1 accuracy (%) of every row.",
+    notes=[f'The "narrow" rows have d = {NARROW}, and GAP has all the channels.', *NOTES],
+    heads=["mpn_cov", "deepcov", "maxexp", "sice"],
 )

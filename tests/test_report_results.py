@@ -233,8 +233,8 @@ def test_findings_follow_the_numbers(run_notebook, normalising, steps):
         right = (torch.arange(100) < top1(cell)).long()
         predictions = {"top_classes": right[:, None], "labels": torch.ones(100).long()}
         save_file(predictions, cell.folder / "predictions.safetensors")
-    outcomes = run_notebook("12_findings", "## 2.", profile="paper")["outcomes"]
-    text = "\n".join(sentence for _, sentence in outcomes)
+    summary = run_notebook("14_claims", "## 2.", profile="paper")["summary"]
+    text = "\n".join(map("\n".join, summary.sentences.values()))
     gain, nothing = "+20.0 points on Birds, ResNet-50 (higher)", "+0.0 points"
     how = "at d = 256, by gradient steps"
     assert f"(0 iterations − Precision) {how}: {gain if normalising else nothing}" in text

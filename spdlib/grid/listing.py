@@ -154,6 +154,8 @@ class Grid:
         if tier not in ("core", "all"):
             raise ValueError(f"unknown tier {tier!r}; choose core or all")
         only, cells = self.profile.only, []
+        if not self.experiments and "tables" not in only:  # The notebooks measure for themselves.
+            return []
         for experiment in map(self.experiment, only.get("tables", self.experiments)):
             core = True if tier == "all" or "tables" in only else experiment.core
             if core is not False:

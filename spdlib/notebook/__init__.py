@@ -38,9 +38,14 @@ def check_parameters() -> None:
 def show_photographs(png: Path, public: bool) -> None:
     """Show a saved figure. Only papermill's copy of a notebook embeds photographs that aren't
     `public`: run in place, the notebook is a file that git tracks, so it links to them."""
+    embed = public or is_papermill_copy()
+    display(Image(png) if embed else Image(url=os.path.relpath(png, "notebooks")))
+
+
+def is_papermill_copy() -> bool:
+    """Whether papermill is running this notebook, and has given it parameters."""
     shell = get_ipython()
-    is_copy = shell and any(cell.startswith(_INJECTED) for cell in shell.user_ns["In"])
-    display(Image(png) if public or is_copy else Image(url=os.path.relpath(png, "notebooks")))
+    return shell is not None and any(cell.startswith(_INJECTED) for cell in shell.user_ns["In"])
 
 
 def _assignments(cell: str) -> dict[str, ast.expr | None]:

@@ -1,8 +1,15 @@
-"""What notebooks 01 to 04 share: a numerical check, a picture of a matrix, and sample inputs."""
+"""What notebooks 00 to 04 share: checks, solutions, sliders, pictures and sample inputs."""
 
+import html
+import io
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
+import matplotlib.pyplot as plt
 import torch
+from IPython.core.getipython import get_ipython
+from IPython.display import HTML, display
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageOps
@@ -12,6 +19,7 @@ from torchvision.transforms.v2 import functional as transforms
 
 from spdlib.functional.triangle import symmetric_matrix
 from spdlib.heads import create_head
+from spdlib.notebook import is_papermill_copy
 
 
 def distance(value: Tensor, target: Tensor) -> float:
@@ -27,6 +35,46 @@ def check(claim: str, value: Tensor, target: Tensor, tolerance: float = 1e-9) ->
     if not error <= tolerance:  # NaN fails too.
         raise AssertionError(f"{claim}: relative error {error:.1e}, more than {tolerance:g}")
     print(f"✓ {claim} (relative error {error:.1g})")
+
+
+def solution(number: str, cell: str) -> None:
+    """The cell magic `%%solution`: run the cell, and fold away whatever it prints.
+
+    A cell's own folding of its output won't do, because JupyterLab undoes it when the cell runs.
+    """
+    with redirect_stdout(io.StringIO()) as printed:
+        shell.ex(cell)
+    if text := html.escape(printed.getvalue()):
+        summary = f"<summary>Show what solution {html.escape(number)} prints</summary>"
+        display(HTML(f"<details>{summary}<pre>{text}</pre></details>"))
+
+
+shell: Any = get_ipython()
+if shell:
+    shell.register_magic_function(solution, "cell")
+
+
+def sliders(draw: Callable[..., None], **choices: tuple[str, Sequence[float], float]) -> None:
+    """Call `draw` whenever a slider moves. Each keyword has (label, values, first value).
+
+    papermill's copy of a notebook is read without a kernel, so it shows the first values only.
+    """
+
+    def show(**values: float) -> None:
+        draw(**values)
+        plt.show()
+
+    if is_papermill_copy():
+        return show(**{name: first for name, (_, _, first) in choices.items()})
+    from ipywidgets import SelectionSlider, interact
+
+    widgets = {
+        name: SelectionSlider(
+            description=label, options=values, value=first, continuous_update=False
+        )
+        for name, (label, values, first) in choices.items()
+    }
+    interact(show, **widgets)
 
 
 def head_matrix(head: str, x: Tensor, **options: Any) -> Tensor:

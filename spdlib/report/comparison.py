@@ -1,4 +1,4 @@
-"""Show the frames of `load_results`: ours beside the paper's, as a table and as a dot plot."""
+"""Show the frames of `load_results`: ours beside the paper's, as a table and as a plot."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from spdlib.grid import Grid
+from spdlib.grid import CONTROL, Cell, Grid
 from spdlib.report.figures import literal, save_figure
-from spdlib.report.names import backbone_label, dataset_label, head_colour
+from spdlib.report.names import backbone_label, dataset_label, head_colour, options_label
 from spdlib.report.results import METHOD, method_notes, setting_notes
 from spdlib.report.tables import Table, save_table
 
@@ -128,14 +128,29 @@ def save_comparison(
 
 
 def plot_comparison(
-    grid: Grid, results: pd.DataFrame, name: str, figures_dir: str | Path, title: str
+    grid: Grid,
+    results: pd.DataFrame,
+    name: str,
+    figures_dir: str | Path,
+    title: str,
+    along: str | None = None,
 ) -> None:
-    """Save and show a dot plot of the finished runs, with a panel for each dataset."""
+    """Save and show a plot of the finished runs, with a panel for each dataset.
+
+    It has a dot for each row. If `along` names an option or "dim", it has curves along that.
+    """
     finished = results.dropna(subset="top1")
-    fig = _dot_plot(finished) if len(finished) else placeholder("No run has finished.")
+    if finished.empty:
+        fig = placeholder("No run has finished.")
+    else:
+        fig = _curves(finished, along) if along else _dot_plot(finished)
     backbones = ", ".join(finished.backbone.map(backbone_label).unique())
     fig.suptitle(literal(f"{title} ({backbones})") if finished.backbone.nunique() == 1 else title)
-    note = " ".join(setting_notes(grid, finished if len(finished) else results, False))
+    # The table of the same name describes the datasets. A figure's note is one line.
+    notes = setting_notes(grid, finished if len(finished) else results)
+    note = next((note for note in notes if note.startswith("Fit:")), notes[0])
+    if any(cell.data and cell.data.is_sample for cell in finished.cell.dropna()):
+        note += " Some datasets are samples."
     save_figure(fig, name, grid.profile.name, figures_dir, note=note)
     plt.show()
 
@@ -152,6 +167,43 @@ def _scored(results: pd.DataFrame) -> str:
     words = {"probe": "of the probe", "gradient": "after the last epoch"}
     fits = dict.fromkeys(words[cell.config.fit] for cell in results.cell.dropna())
     return ", or ".join(fits) or "of each run"
+
+
+def _curves(finished: pd.DataFrame, along: str) -> Figure:
+    """A panel for each backbone and dataset. A row that lacks the option is a horizontal line."""
+
+    def place(cell: Cell) -> float | None:
+        if along == "dim":
+            return cell.dim
+        return None if cell.method.name == CONTROL else cell.method.settings.get(along)
+
+    finished = finished.assign(x=finished.cell.map(place).astype(float))
+    if along != "dim" and finished.dim.nunique() > 1:
+        finished["label"] += ", d = " + finished.dim.astype(str)
+    backbones, datasets = list(finished.backbone.unique()), list(finished.dataset.unique())
+    size = (max(6.4, 2 + 2.3 * len(datasets)), 0.6 + 2.4 * len(backbones))
+    fig, axes = plt.subplots(len(backbones), len(datasets), figsize=size, squeeze=False)
+    ticks, labels, lines = sorted(finished.x.dropna().unique()), list(finished.label.unique()), {}
+    for (backbone, dataset), panel in finished.groupby(["backbone", "dataset"]):
+        ax = axes[backbones.index(backbone), datasets.index(dataset)]
+        for label, runs in panel.groupby("label", sort=False):
+            index, means = labels.index(label), runs.groupby("x").top1.mean()
+            style = {"color": head_colour(runs["head"].iloc[0]), "label": literal(label)}
+            if means.empty:
+                dashes = ["--", ":", "-."][index % 3]
+                lines[label] = ax.axhline(runs.top1.mean(), linestyle=dashes, **style)
+            else:
+                (lines[label],) = ax.plot(means, marker="os^Dvp"[index % 6], **style)
+                ax.plot(runs.x, runs.top1, "_", color=style["color"])  # each seed
+        low, high = ax.get_ylim()
+        margin = max(0, 4 - (high - low)) / 2  # so that noise doesn't look like an effect
+        names = [dataset_label(dataset), *[backbone_label(backbone)] * (len(backbones) > 1)]
+        ax.set(title=literal(", ".join(names)), ylim=(low - margin, high + margin), xscale="log")
+        ax.set(xlabel=options_label({along: True}), ylabel="Top-1 (%)")
+        ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
+        ax.minorticks_off()
+    fig.legend(handles=list(lines.values()), loc="outside right center")
+    return fig
 
 
 def _dot_plot(finished: pd.DataFrame) -> Figure:
