@@ -197,3 +197,24 @@ def test_many_dead_channels_which_defeat_some_float32_eigensolvers():
         relative_error(create_head("mpn_cov", 256, dim=None)(x), reference.mpn_cov(x.double()))
         < 1e-4
     )
+
+
+@pytest.mark.parametrize("n", [5, 30])
+@pytest.mark.parametrize("name", [*MAIN, "maxexp", "mpn_cov", "bcnn"])
+def test_a_backward_pass_under_autocast_is_not_rounded(name, n):
+    head, x = create_head(name, 12, dim=None), correlated_features(2, 12, n).float()
+    expected = output_and_gradient(head, x.double())[1]
+    with torch.autocast("cpu"):
+        assert relative_error(output_and_gradient(head, x)[1], expected) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "width"), [("isqrt_cov", 8), ("precision", 32), ("isice", 256)])
+def test_the_main_heads_compile_to_one_graph(name, width):
+    options = {} if name == "isice" else {"iterations": 2}
+    head, x = create_head(name, width, dim=None, **options), torch.randn(2, width, 3, 3)
+    compiled = torch.compile(head, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu"):
+        output, gradient = output_and_gradient(compiled, x)
+    expected, expected_gradient = output_and_gradient(head, x)
+    assert relative_error(output, expected) < 2e-5
+    assert relative_error(gradient, expected_gradient) < 1e-4

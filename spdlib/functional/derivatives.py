@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from spdlib.functional.dtypes import no_autocast
+from spdlib.functional.dtypes import autocast_is_on, no_autocast
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -52,7 +52,8 @@ def rederived(function: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Te
     """Decorate a function whose hand-written backward passes can't be differentiated themselves.
 
     An ordinary backward pass is unchanged. One with `create_graph=True` runs the function again
-    under `torch.func.vjp`, and takes its gradient from there.
+    under `torch.func.vjp`, and takes its gradient from there. So does one that is called under
+    autocast, which would otherwise round the gradient's products to half precision.
     """
 
     @functools.wraps(function)
@@ -87,7 +88,7 @@ class _Rederived(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, h: Tensor | None) -> tuple[Tensor | None, ...]:
-        if h is None or not torch.is_grad_enabled():
+        if h is None or not (torch.is_grad_enabled() or autocast_is_on(h)):
             return None, h, *[None] * (len(ctx.needs_input_grad) - 2)
         # The hand-written passes behind `result` now get zeros. They run under no_grad.
         with no_autocast(h):

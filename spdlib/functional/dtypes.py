@@ -10,11 +10,14 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def autocast_is_on(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def no_autocast(x: Tensor) -> AbstractContextManager:
     """A context in which products on x's device keep their dtype."""
-    device_type = "cpu" if x.is_meta else x.device.type
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled(device_type):
-        return torch.autocast(device_type, enabled=False)
+    if torch.compiler.is_compiling() or autocast_is_on(x):
+        return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
     return nullcontext()  # Small heads would notice the cost of the other.
 
 

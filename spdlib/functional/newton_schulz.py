@@ -11,6 +11,8 @@ from spdlib.functional.products import product
 from spdlib.functional.spectral import GramFunction, Map, by_eigenvalues
 from spdlib.functional.triangle import upper_triangle
 
+Times = Callable[[Tensor, Tensor], Tensor]
+
 # Rounding errors in small eigenvalues grow 2.25-fold in each step.
 #: Past this many steps they need float64.
 FLOAT32_STEPS = 7
@@ -19,9 +21,7 @@ PRODUCT_STEPS = 24
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def iterate(
-    a: Tensor, one: Tensor, times: Callable[[Tensor, Tensor], Tensor], steps: int, for_y: bool
-) -> list[Tensor]:
+def iterate(a: Tensor, one: Tensor, times: Times, steps: int, for_y: bool) -> list[Tensor]:
     """Z₀ … Z_N, or with `for_y` Z₀ … Z_{N−1} and Y_N. `times` multiplies scalars or matrices.
 
     Y₀ = A, Z₀ = I, F = (3I − ZY)/2, Y ← YF, Z ← FZ. Y tends to A^½ and Z to A^−½. Substituting
@@ -79,25 +79,23 @@ def inverse(steps: int, products: bool, semidefinite: bool = True) -> GramFuncti
 def saturation(power: int, products: bool) -> GramFunction:
     """1 − (1 − a)^power, which rises from 0 with slope `power` and levels off at 1."""
 
-    def chord(a: Tensor, one: Tensor, times: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """W with AW = I − (I − A)^power, by repeated squaring. Nothing here cancels near 0."""
-        w, m = one.expand_as(a), a
+    def by_squaring(a: Tensor, one: Tensor, times: Times, for_chord: bool = False) -> Tensor:
+        """M = I − (I − A)^power, or the chord W with AW = M. Nothing here cancels near 0."""
+        m, w = a, one.expand_as(a)
         for bit in bin(power)[3:]:
-            w = times(w, 2 * one - m)
-            m = times(a, w)
+            factor = 2 * one - m
+            m, w = times(m, factor), times(w, factor) if for_chord else w
             if bit == "1":
-                w = w + one - m
-                m = times(a, w)
-        return w
+                rest = one - m
+                m, w = m + times(a, rest), w + rest if for_chord else w
+        return w if for_chord else m
 
-    def on_matrices(a: Tensor) -> Tensor:
-        return chord(a, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device), product)
+    def on_matrices(a: Tensor, for_chord: bool = False) -> Tensor:
+        return by_squaring(a, _identity(a), product, for_chord)
 
     if not products:
-        return by_eigenvalues(lambda a: a * chord(a, a.new_ones(()), torch.mul), 0.0, 1 / power)
-    return GramFunction(
-        lambda a: product(a, on_matrices(a)), lambda x: _sandwich(x, on_matrices(gram(x.mT))), 0.0
-    )
+        return by_eigenvalues(lambda a: by_squaring(a, a.new_ones(()), torch.mul), 0.0, 1 / power)
+    return GramFunction(on_matrices, lambda x: _sandwich(x, on_matrices(gram(x.mT), True)), 0.0)
 
 
 def products_are_faster(x: Tensor, size: int, steps: int) -> bool:
@@ -128,8 +126,11 @@ def _on_eigenvalues(f: Map, at_zero: float, steps: int, semidefinite: bool = Tru
 
 
 def _on_matrices(a: Tensor, steps: int, for_y: bool = False) -> list[Tensor]:
-    identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
-    return iterate(a, identity, product, steps, for_y)
+    return iterate(a, _identity(a), product, steps, for_y)
+
+
+def _identity(a: Tensor) -> Tensor:
+    return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
 
 
 def _sandwich(x: Tensor, middle: Tensor) -> Tensor:

@@ -27,11 +27,16 @@ def precise(x: Tensor, needs_float64: bool = False) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, for equal batch shapes. The caller switches autocast off for the forward pass."""
-    if by_hand(a, b):
+    """a @ b, for equal batch shapes.
+
+    The caller switches autocast off. If it needs a gradient it must be `rederived`, which sees to
+    a backward pass under autocast. A compiled graph has no such help, and gets `_Product`.
+    """
+    split = _rounding(a) == "tf32" and not is_transformed(a, b)
+    if (split or torch.compiler.is_compiling()) and by_hand(a, b):
         # The compiler refuses one tensor as two inputs.
         return _Product.apply(a, b.view_as(b) if b is a else b)
-    return _multiply(a, b, split=_rounding(a) == "tf32" and not is_transformed(a, b))
+    return _multiply(a, b, split)
 
 
 def _multiply(a: Tensor, b: Tensor, split: bool) -> Tensor:

@@ -60,9 +60,10 @@ def _shortest_walk(
 def _walk(s: Tensor, g: Tensor, sparsity: Tensor, steps: list[float], slopes: int) -> list[Tensor]:
     """S after the steps, and then the first `slopes` of its derivatives by S, by G and by λ."""
     derivatives: list[Tensor] = []
+    rise, fall = g - sparsity, g + sparsity
     for step in steps:
-        positive = s.clamp_min(0).add_(g, alpha=step).sub_(sparsity, alpha=step).clamp_min_(0)
-        negative = s.clamp_max(0).add_(g, alpha=step).add_(sparsity, alpha=step).clamp_max_(0)
+        positive = s.clamp_min(0).add_(rise, alpha=step).clamp_min_(0)
+        negative = s.clamp_max(0).add_(fall, alpha=step).clamp_max_(0)
         before, s = s, positive + negative
         if slopes:
             up, down = positive.gt_(0), negative.lt_(0)  # 1 where the part is active, else 0

@@ -135,7 +135,8 @@ def by_eigenvalues(f: Map, at_zero: float, knee: float, semidefinite: bool = Tru
 def working_size(x: Tensor) -> int:
     """The side of the matrix that `function_of_covariance` works on: n where that pays, else d."""
     d, n = x.shape[-2:]
-    return n if 5 * n <= 4 * d else d
+    # The route through the positions takes more products, and a GPU pays for each launch.
+    return n if n <= (0.8 if x.is_cpu else 0.5) * d else d
 
 
 def function_of_covariance(

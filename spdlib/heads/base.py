@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spdlib.functional.derivatives import on_real_values
-from spdlib.functional.dtypes import at_least_float32, no_autocast
+from spdlib.functional.dtypes import at_least_float32, autocast_is_on, no_autocast
 from spdlib.functional.triangle import symmetric_matrix
 from spdlib.heads.masks import normalise_within
 from spdlib.heads.pooling import Pooling
@@ -52,7 +52,7 @@ class Head(nn.Module):
         """`mask` is boolean, in x's shape without the channels. Only its true positions count."""
         x, mask = self._as_maps(x, mask)
         keep_half = self._cast.dtype.itemsize < 4 and x.dtype != torch.float64
-        if self.dim and x.dtype.itemsize < 4 and not torch.is_autocast_enabled(x.device.type):
+        if self.dim and x.dtype.itemsize < 4 and not autocast_is_on(x):
             x = x.to(self._cast.dtype)
         x = self.reduction(x) if mask is None else self._reduce_within(x, mask)
         with no_autocast(x):
