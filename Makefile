@@ -2,12 +2,12 @@
 
 .DEFAULT_GOAL := help
 .SUFFIXES:
-.PHONY: help setup demo quick reproduce plan runs tables gallery compare data bench book lab \
-	notebooks test test-slurm test-browser lint clean
+.PHONY: help setup demo quick reproduce rehearse plan runs tables gallery compare data bench book \
+	lab notebooks test test-slurm test-browser lint clean
 
 # Commands read these from the environment, unexpanded, so that any character stays text.
 VARIABLES := DATA RUNS TIER TABLES NOTEBOOKS DATASETS BACKBONES HEADS SEEDS DIM CLASSES FOLDERS \
-	SET JOBS GPUS_PER_RUN SLURM
+	SET JOBS GPUS_PER_RUN SLURM MINUTES
 $(foreach name,$(VARIABLES),$(eval $(name) =)$(eval override $(name) := $$(value $(name))))
 export $(VARIABLES)
 
@@ -60,7 +60,10 @@ quick: setup ## Fit the heads on a frozen backbone, on the datasets in DATA
 reproduce: setup ## Run the papers' recipe on GPUs: the core, or TIER=all
 	@$(GRID) run paper
 
-plan: setup ## List PROFILE's runs, what is done or lacks data, and the hours and memory
+rehearse: setup ## Take a few steps of each kind of paper run, on synthetic images, and report
+	@$(GRID) rehearse paper
+
+plan: setup ## List PROFILE's runs, how each stands, and the hours, memory and disk
 	@$(GRID) plan $(PROFILE)
 
 runs: setup ## Make PROFILE's runs; render nothing
@@ -75,8 +78,8 @@ gallery: setup ## Refresh the results that git tracks, from the tables of `make 
 compare: setup ## Compare heads on your own images: DATA=folder
 	@$(GRID) compare notebooks/11_your_images.py
 
-data: setup ## Download the datasets that need no login into DATA, and explain the others
-	@set -f; IFS=,; $(PY) -m spdlib.datasets.download "$${DATA:-data}" $$DATASETS
+data: setup ## Download the datasets of TIER into DATA, or explain those that need a login
+	@$(GRID) data paper
 
 bench: setup ## Time the heads beside their literal formulas
 	$(PY) -m spdlib.benchmark

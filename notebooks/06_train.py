@@ -58,6 +58,14 @@ weight_decay = None
 classifier_weight_decay = None
 milestones = None  # the epochs after which the rates drop tenfold
 
+# These defaults add nothing to the recipe.
+schedule = "steps"  # or "cosine"
+warmup_epochs = 0
+label_smoothing = 0.0
+augmentation = None  # "TrivialAugmentWide", "RandAugment", "AutoAugment" or "AugMix"
+drop_path_rate = None  # stochastic depth; None is timm's default for the backbone
+zero_init_last = True  # without pretrained weights, timm starts a ResNet's blocks at zero
+
 accumulation_steps = 1  # passes per batch, to fit a small GPU
 freeze_batch_norm = False
 amp = True  # mixed precision on a GPU
@@ -66,6 +74,7 @@ seed = 0
 device = "auto"
 workers = None  # processes that decode images
 compile = False
+tensorboard = False  # write curves for `tensorboard --logdir runs`
 runs_dir = "runs"
 
 # %%

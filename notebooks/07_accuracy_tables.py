@@ -76,7 +76,7 @@ own = [Method(head, dim=256) for head in overrides.get("own_heads", [])]
 core = True
 if profile == "paper":
     further.remove("sice")  # It is far slower than the rest, and the next table has it.
-    core = {"datasets": FOUR, "backbones": BOTH, "heads": ["gap", *COMPARED, "deepcov", "mpn_cov"]}
+    core = {"datasets": FOUR, "backbones": BOTH, "heads": ["gap", *COMPARED]}
 
 main_table = Experiment(
     "main",
@@ -85,6 +85,7 @@ main_table = Experiment(
     Block([*FIVE, "inaturalist", "mini_imagenet"], BACKBONES, COMPARED),
     Block(FIVE, BOTH, [*further, *own]),
     core=core,
+    headline={"datasets": FOUR, "backbones": BOTH, "heads": ["isqrt_cov", "isice"]},
 )
 
 # %%
@@ -135,6 +136,7 @@ plot_comparison(grid, sizes, f"{NAME}_matrix_size", figures_dir, "The size of th
 #
 # The slides' table for ImageNet100 is the one in which the authors ran average pooling themselves,
 # with the same reduction layer as the other heads. They don't say which hundred classes they used.
+# The pretrained weights have seen these images, so under `paper` the runs start from random ones.
 
 # %% tags=["experiment"]
 imagenet100 = Experiment(
@@ -172,7 +174,9 @@ redro_table = Experiment(
     Block(FOUR, [VGG], [method for method in grouped if method.dim <= 512]),
     Block(FOUR, [RESNET], grouped),
     settings={"fit": "gradient"},
-    core=profile != "quick",
+    core={"datasets": ["birds"], "backbones": [RESNET]}
+    if profile == "paper"
+    else profile == "demo",
 )
 
 # %%

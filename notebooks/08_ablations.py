@@ -154,9 +154,12 @@ ablation(step_size, "The step size η", UNPUBLISHED)
 # learnt, so all three rows take gradient steps under every profile.
 
 # %% tags=["experiment"]
+modulated = [CONTROL, "isice", Method("isice", modulate="both")]
+if profile == "paper":  # The authors' scripts sweep the weight β of the modulators' loss.
+    modulated += sweep("isice", modulate=["both"], beta=[1e-6, 1e-3, 0.5])
 modulators = Experiment(
     "modulators",
-    everywhere(CONTROL, "isice", Method("isice", modulate="both")),
+    Block(["imagenet100"], ["resnet50"], modulated),
     settings={"fit": "gradient"},
     core=profile == "demo",
 )

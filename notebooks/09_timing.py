@@ -179,6 +179,7 @@ cost_table = Experiment(
     # Only the clock is read, so two epochs at the recipe's own rate will do.
     settings={"fit": "gradient", "epochs": 2, "learning_rate": None},
     core=profile == "demo",  # Elsewhere SICE makes it slow, so it waits for TABLES=cost.
+    timed=True,
 )
 
 # %%

@@ -69,7 +69,8 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 from spdlib.grid import CONTROL, Block, Experiment
 
 heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice"]
-heat_maps = Experiment("heat_maps", Block(["birds"], ["resnet50"], heads), core=profile != "paper")
+as_published = Block(["cars"], ["resnext101_32x8d"], heads)
+heat_maps = Experiment("heat_maps", as_published, core=profile != "paper")
 
 # %% [markdown]
 # The images are not picked for their looks: each is the first test image of its class, and the

@@ -15,7 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from spdlib.training.files import read_checkpoint
+
+from spdlib.store import read_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = """

@@ -16,7 +16,7 @@ from spdlib.backbone import create_backbone
 from spdlib.grid import BestOf, Block, Experiment, Grid, Method, command, sweep
 from spdlib.grid.estimate import estimate
 from spdlib.grid.notebooks import find_notebooks
-from spdlib.grid.plan import cheapest_first, distinct, plan_table
+from spdlib.grid.plan import distinct, in_order, plan_table
 from spdlib.grid.variables import Variables
 from spdlib.heads import create_head, head_class, list_heads
 from spdlib.model import Model
@@ -196,7 +196,7 @@ def test_variables_widen_the_grid(photos):
 
 def test_a_folder_is_never_taken_for_one_of_the_papers_datasets(photos):
     Path(photos).rename("birds")
-    cells = Grid("paper", folders=["birds"]).cells("heat_maps")
+    cells = Grid("paper", folders=["birds"]).cells(experiment("gap"))
     assert {(c.dataset, c.config.dataset) for c in cells} == {
         ("birds", "birds"),
         ("birds (folder)", "folder"),
@@ -250,7 +250,7 @@ def test_the_estimate_counts_the_classifier_and_the_images(photos):
     # ResNet-50 is known to take 4.1 billion multiply-adds at 224 pixels.
     backbone = 100 * (3 * 5_994 + 5_794) * 4 * 2 * 4.1e9
     assert estimate(small.config, None).flops == pytest.approx(backbone, rel=0.05)
-    assert cheapest_first([large, small])[0] is small
+    assert in_order([large, small])[0] is small
 
 
 def test_finished_runs_calibrate_the_plan(photos, capsys):

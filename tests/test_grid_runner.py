@@ -97,6 +97,7 @@ def test_two_commands_never_execute_the_same_run(worker):
 )
 def test_each_worker_gets_its_gpus(visible, jobs, per_run, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

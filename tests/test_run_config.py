@@ -12,6 +12,7 @@ from traitlets.config import Config
 
 from spdlib.notebook import check_parameters
 from spdlib.training import RunConfig, run_id
+from spdlib.training.config import ADDITIONS
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,8 @@ def test_whatever_changes_the_result_changes_the_id(identify, tmp_path):
         "fit": "probe",
         "sources": "last,previous",
     }
-    tested_elsewhere = {"penalty", "start_from", "labels_from", "test_split"}
+    tested_elsewhere = {"penalty", "start_from", "labels_from", "test_split", "tensorboard"}
+    tested_elsewhere |= ADDITIONS
     others = tested_elsewhere | {"dataset", "protocol", "device", "workers", "compile", "runs_dir"}
     assert changes.keys() | others == RunConfig.model_fields.keys()
     hashes = {identify(**{name: value})[-12:] for name, value in changes.items()}

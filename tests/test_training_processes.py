@@ -121,6 +121,19 @@ def save_gradients(config, rank, processes):
     torch.save(steps, f"{config.runs_dir}.{rank}")
 
 
+def train_as_one_of_two(config, rank):
+    store = dist.FileStore(str(config.runs_dir) + ".store", 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    train(config)
+
+
+def test_processes_train_a_backbone_whose_cut_leaves_weights_unused(images, tmp_path):
+    config = tiny_config(images, tmp_path / "runs", backbone="pit_ti_224", head="gap", epochs=1)
+    children = [start(train_as_one_of_two, config, rank) for rank in range(2)]
+    assert not any(map(exit_code, children))
+    assert result_of(train(config))["processes"] == 2
+
+
 def test_processes_and_accumulation_leave_the_gradients_unchanged(images, tmp_path):
     def gradients(processes, passes):
         # Batches of 7 and 5 are cut unevenly. The tiny rate keeps the weights equal.

@@ -13,7 +13,8 @@ from spdlib.grid.kernel import NotebookError, plain  # noqa: E402
 from spdlib.grid.variables import Variables  # noqa: E402
 
 parser = argparse.ArgumentParser("python -m spdlib.grid", description=__doc__)
-parser.add_argument("step", choices=["run", "train", "tables", "plan", "gallery", "compare"])
+steps = ["run", "train", "tables", "plan", "rehearse", "data", "gallery", "compare"]
+parser.add_argument("step", choices=steps)
 parser.add_argument("subject", help="a profile, or for `compare` the notebook")
 arguments = parser.parse_args()
 try:
@@ -21,6 +22,10 @@ try:
         from spdlib.grid.compare import compare
 
         compare(Path(arguments.subject), Variables(os.environ))
+    elif arguments.step == "data":
+        from spdlib.grid.command import download
+
+        sys.exit(download(Variables(os.environ)))
     else:
         from spdlib.grid.command import main
 

@@ -12,24 +12,31 @@ from spdlib.grid.gallery import write_gallery
 from spdlib.grid.kernel import NotebookError
 from spdlib.grid.listing import Cell, Grid
 from spdlib.grid.notebooks import Notebook, collect, find_notebooks
-from spdlib.grid.plan import cheapest_first, describe, distinct, missing_data
+from spdlib.grid.plan import describe, distinct, in_order, missing_data
+from spdlib.grid.rehearsal import rehearse
 from spdlib.grid.render import Record, render
-from spdlib.grid.runner import Run, Worker, local_workers, run_locally
+from spdlib.grid.runner import Run, Worker, local_workers, one_per_device, run_locally
+from spdlib.grid.status import say, showing_progress
 from spdlib.grid.variables import Variables, given
 from spdlib.training.config import GRADIENT_ONLY
+from spdlib.training.machine import WHEEL
 
-NO_GPU = """make reproduce needs a GPU, and torch sees none. Without one:
+NO_GPU = f"""make reproduce needs a GPU, and torch sees none. Without one:
   make quick DATA=folder   real datasets on a frozen backbone
   make demo                every notebook on built-in images
-On a cluster, add SLURM="partition=..."."""
+On a cluster, add SLURM="partition=...".
+If this machine has a GPU: {WHEEL}"""
 
 
 def main(step: str, profile: str, environment: Mapping[str, str]) -> None:
     """Carry out one step. "run" is "train" and then the rendering of the notebooks concerned."""
     variables = Variables(environment)
     on_gpu = bool(variables.pairs("SLURM")) or torch.cuda.is_available()
-    if step in ("run", "train") and profile == "paper" and not on_gpu:
+    wants_cpu = variables.pairs("SET").get("device") == "cpu"
+    if step in ("run", "train") and profile == "paper" and not (on_gpu or wants_cpu):
         raise ValueError(NO_GPU)
+    if step == "rehearse" and variables.text("SLURM"):
+        raise ValueError("rehearse on a node: srun --gpus=1 --cpus-per-task=8 make rehearse")
     notebooks = find_notebooks(variables.names("NOTEBOOKS"))
     if profile != "demo" and step != "gallery":
         notebooks = [notebook for notebook in notebooks if notebook.reads_grid]
@@ -51,7 +58,12 @@ def main(step: str, profile: str, environment: Mapping[str, str]) -> None:
         tier = variables.text("TIER") or "core"
         cells = grid.select(tier)
         if step == "plan":
-            return print(describe(cells, "GPU" if on_gpu or profile == "paper" else "CPU"))
+            device = "GPU" if (on_gpu or profile == "paper") and not wants_cpu else "CPU"
+            here = torch.cuda.device_count() if not variables.text("SLURM") else 0
+            return print(describe(cells, device, here or variables.count("JOBS") or 1))
+        if step == "rehearse":
+            runs, minutes = in_order(distinct(cells)), variables.count("MINUTES") or 10
+            return rehearse(runs, one_per_device(workers), minutes, small=wants_cpu or not on_gpu)
         if tables := grid.profile.only.get("tables"):
             notebooks = [n for n in notebooks if collect([n], parameters).keys() & set(tables)]
         if cells and all(cell.missing for cell in cells):
@@ -101,13 +113,8 @@ def train(grid: Grid, tier: str, variables: Variables, workers: list[Worker]) ->
         if len(attempted) > 1:
             print(f"{len(waiting)} runs with the settings that were chosen", flush=True)
         attempted |= {cell.run_id for cell in waiting}
-        runs = [Run.of(cell) for cell in cheapest_first(waiting)]
-        if slurm := variables.pairs("SLURM"):
-            from spdlib.grid.slurm import run_on_slurm
-
-            failures += run_on_slurm(runs, slurm, variables.count("GPUS_PER_RUN") or 1)
-        else:
-            failures += run_locally(runs, workers)
+        with showing_progress({cell.folder: str(cell) for cell in waiting}):
+            failures += _execute(in_order(waiting), variables, workers)
         cells = distinct(grid.select(tier))
     if failures:
         notebooks = defaultdict(list)
@@ -118,6 +125,34 @@ def train(grid: Grid, tier: str, variables: Variables, workers: list[Worker]) ->
             f"{len(failures)} of the runs failed. The same command retries them, and "
             f"`make tables PROFILE={grid.profile.name}` renders what has finished.\n{listed}"
         )
+
+
+def _execute(
+    cells: list[Cell], variables: Variables, workers: list[Worker]
+) -> list[tuple[Run, str]]:
+    if slurm := variables.pairs("SLURM"):
+        from spdlib.grid.slurm import run_on_slurm
+
+        return run_on_slurm([*map(Run.of, cells)], slurm, variables.count("GPUS_PER_RUN") or 1)
+    failures = run_locally([Run.of(cell) for cell in cells if not cell.timed], workers)
+    if timed := [Run.of(cell) for cell in cells if cell.timed]:
+        say(f"{len(timed)} timed runs, each with its device to itself")
+        failures += run_locally(timed, one_per_device(workers))
+    return failures
+
+
+def download(variables: Variables) -> int:
+    """Fetch the named datasets, or else those that the paper profile's selected runs need."""
+    from spdlib.datasets import OFFICIAL, download
+
+    if not (names := variables.names("DATASETS")):
+        notebooks = find_notebooks(variables.names("NOTEBOOKS"))
+        parameters = parameters_of("paper", variables, notebooks)
+        grid = Grid.of(parameters)
+        grid.experiments = collect(notebooks, parameters)
+        cells = in_order(grid.select(variables.text("TIER") or "core"))
+        names = [name for name in dict.fromkeys(c.dataset for c in cells) if name in OFFICIAL]
+    return download.main(["--", variables.path("DATA") or "data", *names]) if names else 0
 
 
 def _announce(grid: Grid, cells: list[Cell]) -> None:

@@ -84,7 +84,8 @@ class Experiment:
 
     `settings` are parameters of 06_train for all its runs. Each run is made with at least `seeds`
     seeds. `core` says how much of it runs unless more is asked for: True for all, False for none,
-    or the lists of "datasets", "backbones" and "heads" to keep.
+    or the lists of "datasets", "backbones" and "heads" to keep. `headline` has such lists too, for
+    the runs that come before all others. If `timed`, each run has its device to itself.
     """
 
     def __init__(
@@ -94,6 +95,8 @@ class Experiment:
         settings: Mapping[str, Any] | None = None,
         seeds: int = 1,
         core: bool | Mapping[str, Sequence[str]] = True,
+        headline: Mapping[str, Sequence[str]] | None = None,
+        timed: bool = False,
     ) -> None:
         self.name, self.blocks, self.seeds, self.core = name, blocks, seeds, core
-        self.settings = dict(settings or {})
+        self.settings, self.headline, self.timed = dict(settings or {}), headline, timed

@@ -42,6 +42,9 @@ class Cell:
     choices: dict[str, BestOf] = field(default_factory=dict)
     trials: Sequence["Cell"] = ()
     chosen: dict[str, Any] = field(default_factory=dict)
+    #: Whether the run comes before the others, and whether it has its device to itself.
+    headline: bool = False
+    timed: bool = False
 
     backbone = property(lambda self: self.config.backbone)
     head = property(lambda self: self.config.head)
@@ -229,11 +232,14 @@ class Grid:
             backbones = self.profile.backbones or block.backbones
             yield from product(backbones, block.rows, datasets, seeds)
 
-    def _settings(self, experiment: Experiment, method: Method, dataset: str) -> dict[str, Any]:
+    def _settings(
+        self, experiment: Experiment, backbone: str, method: Method, dataset: str
+    ) -> dict[str, Any]:
         """A run's parameters and head options, of which some may still be a `BestOf`."""
         profile = self.profile
         _refuse_place(experiment.settings | method.settings)
         settings = profile.recipe | self._source(dataset)
+        settings |= profile.backbone_settings.get(backbone, {})
         # A probe would ignore a rate or a schedule, and give the same score for each.
         named = set(experiment.settings).union(
             *(row.settings for block in experiment.blocks for row in block.rows)
@@ -252,7 +258,7 @@ class Grid:
     def _cell(
         self, experiment: Experiment, backbone: str, method: Method, dataset: str, seed: int
     ) -> Cell:
-        settings = self._settings(experiment, method, dataset)
+        settings = self._settings(experiment, backbone, method, dataset)
 
         def cell(chosen: dict[str, Any], **changes: Any) -> Cell:
             given = settings | chosen | changes | {"backbone": backbone, "head": method.head}
@@ -260,7 +266,9 @@ class Grid:
             data, missing = self.load(dataset, given)
             name = None if data is None else run_id(config, data)
             facts = (experiment.name, dataset, method, paper_dim, config, data, missing, name)
-            return Cell(*facts, chosen=chosen)
+            made = Cell(*facts, chosen=chosen, timed=experiment.timed)
+            first = experiment.headline
+            return replace(made, headline=True) if first and made.is_among(first) else made
 
         choices = {name: value for name, value in settings.items() if isinstance(value, BestOf)}
         if not choices:

@@ -26,9 +26,10 @@ class Profile(BaseModel):
     #: The largest width for each head that is too slow at the others.
     widest: dict[str, PositiveInt] = {}
     seeds: PositiveInt = 1
-    #: Parameters of 06_train for every run, and for the runs on one dataset.
+    #: Parameters of 06_train for every run, and for the runs on one dataset or one backbone.
     recipe: dict[str, Any] = {}
     dataset_settings: dict[str, dict[str, Any]] = {}
+    backbone_settings: dict[str, dict[str, Any]] = {}
     #: A run that takes gradient steps on a frozen backbone uses the best of these rates.
     learning_rates: list[float] = []
     #: The share of the training images on which a setting is chosen.
@@ -73,7 +74,21 @@ PROFILES = {
         Profile(
             name="paper",
             description="the papers' datasets and recipe, trained end to end",
-            dataset_settings={"dtd": {"protocol": "paper"}},
+            dataset_settings={
+                "dtd": {"protocol": "paper"},
+                # The pretrained weights have seen these images.
+                "imagenet100": {"pretrained": False},
+                "mini_imagenet": {"pretrained": False},
+            },
+            # The authors build torchvision's networks, and these are where timm's differ.
+            backbone_settings={
+                "resnet50": {"zero_init_last": False},
+                "resnet101": {"zero_init_last": False},
+                "resnext101_32x8d": {"zero_init_last": False},
+                "convnext_tiny": {"drop_path_rate": 0.1},
+                "swin_tiny_patch4_window7_224": {"drop_path_rate": 0.2},
+                "swin_base_patch4_window7_224": {"drop_path_rate": 0.5},
+            },
         ),
     ]
 }

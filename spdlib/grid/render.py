@@ -6,12 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import nbformat
+
 import spdlib
 from spdlib.datasets import OFFICIAL
 from spdlib.grid.kernel import NotebookError
 from spdlib.grid.listing import Grid
 from spdlib.grid.notebooks import Notebook, collect
-from spdlib.grid.runner import Worker, say, share_out
+from spdlib.grid.runner import Worker, share_out
+from spdlib.grid.status import say
 from spdlib.store import digest
 
 
@@ -94,7 +97,18 @@ def render(jobs: Mapping[Notebook, Grid], record: Record, workers: list[Worker])
     if failures:
         raise NotebookError("\n".join([f"{len(failures)} of the notebooks failed.", *failures]))
     name = record.profile
+    for notebook in jobs:
+        if notebook.tagged("terminal"):
+            say(_printed(executed(notebook, name)))
     say(f"Tables and figures are in figures/{name}, the executed notebooks in build/{name}.")
+
+
+def _printed(file: Path) -> str:
+    """What the cells tagged `terminal` printed in an executed notebook."""
+    cells = [c for c in nbformat.read(file, 4).cells if "terminal" in c.metadata.get("tags", [])]
+    return "".join(
+        out.text for cell in cells for out in cell.outputs if out.get("name") == "stdout"
+    )
 
 
 def _found(grid: Grid) -> list[str]:

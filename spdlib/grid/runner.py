@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from spdlib.grid.kernel import Kernel, NotebookError
 from spdlib.grid.listing import Cell
+from spdlib.grid.status import note_failure, say
 from spdlib.store import FROM_GRID, is_finished
 from spdlib.training.machine import usable_cores
 
@@ -62,6 +64,8 @@ class Worker:
         self.processes = processes
         self.defaults = {"workers": loaders} if loaders else {}
         self.kernel = Kernel(self.environment)
+        #: Whether the kernel also outlives a run that fine-tunes.
+        self.keeps_kernel = False
 
     def execute(self, source: Path, target: Path, parameters: dict[str, Any]) -> None:
         try:
@@ -85,7 +89,8 @@ class Worker:
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         # Beside fine-tuning, start-up is nothing, and a new process returns all the GPU's memory.
-        if not (run.parameters.get("freeze_backbone") or run.parameters.get("fit") == "probe"):
+        frozen = run.parameters.get("freeze_backbone") or run.parameters.get("fit") == "probe"
+        if not (frozen or self.keeps_kernel):
             self.close()
         return None
 
@@ -109,7 +114,7 @@ class Worker:
 
 def local_workers(jobs: int | None = None, gpus_per_run: int = 1) -> list[Worker]:
     """One worker for each `gpus_per_run` GPUs; without a GPU, one per core, up to four."""
-    count = torch.cuda.device_count()
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",")[:count] if visible else [str(i) for i in range(count)]
     if gpus_per_run > max(count, 1):
@@ -127,9 +132,15 @@ def local_workers(jobs: int | None = None, gpus_per_run: int = 1) -> list[Worker
     ]
 
 
+def one_per_device(workers: list[Worker]) -> list[Worker]:
+    """Workers of which no two share a GPU; without a GPU, just one."""
+    return list({w.environment.get("CUDA_VISIBLE_DEVICES"): w for w in workers}.values())
+
+
 def run_locally(runs: list[Run], workers: list[Worker]) -> list[tuple[Run, str]]:
     """Execute the runs in order, and return those that failed, each with its reason."""
     failures, taken = [], []
+    ended = threading.Event()
 
     def attempt(worker: Worker, run: Run, wait: bool = False) -> None:
         count = f"[{runs.index(run) + 1}/{len(runs)}]"
@@ -137,15 +148,21 @@ def run_locally(runs: list[Run], workers: list[Worker]) -> list[tuple[Run, str]]
             with run.claim().acquire(blocking=wait):
                 if not run.done:
                     say(f"{count} {run.label}")
-                    if reason := worker.train(run):
-                        say(f"{count} failed")
+                    note_failure(run.folder, None)
+                    # After Ctrl-C the kernel is shut down under the run, which is no failure.
+                    if (reason := worker.train(run)) and not ended.wait(0.2):
+                        say(f"{count} failed: {reason.splitlines()[0]}")
+                        note_failure(run.folder, reason)
                         failures.append((run, reason))
         except Timeout:
             say(f"{count} another command is on {run.label}")
             taken.append(run)
 
-    share_out(runs, workers, attempt)
-    share_out(taken, workers, lambda worker, run: attempt(worker, run, wait=True))
+    try:
+        share_out(runs, workers, attempt)
+        share_out(taken, workers, lambda worker, run: attempt(worker, run, wait=True))
+    finally:
+        ended.set()
     return failures
 
 
@@ -169,7 +186,3 @@ def share_out(
             pool.map(work, workers, chunksize=1)
     finally:
         waiting.clear()
-
-
-def say(line: str) -> None:
-    print(line + "\n", end="", flush=True)  # one write, so that threads don't mix their lines

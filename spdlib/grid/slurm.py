@@ -10,6 +10,7 @@ import submitit
 from filelock import Timeout
 
 from spdlib.grid.runner import Run, Worker
+from spdlib.grid.status import note_failure
 
 LOGS = "build/slurm"
 #: Slurm's default MaxArraySize is 1001.
@@ -23,7 +24,9 @@ class Job(submitit.helpers.Checkpointable):
         signal.signal(signal.SIGTERM, _wait_to_be_killed)
         try:
             with run.claim().acquire(timeout=0), closing(Worker({}, processes)) as worker:
-                return None if run.done else worker.train(run)
+                reason = None if run.done else worker.train(run)
+                note_failure(run.folder, reason)
+                return reason
         except Timeout:
             return "another worker has this run"  # waiting for it would waste the allocation
 
@@ -38,7 +41,7 @@ def run_on_slurm(
     runs: list[Run], options: dict[str, Any], gpus_per_run: int = 1
 ) -> list[tuple[Run, str]]:
     """Submit the runs, wait, and return those that failed. `options` are submitit's for sbatch."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "job_name": "spdlib",
         "time": 12 * 60,
         "gpus_per_node": gpus_per_run,
@@ -50,7 +53,13 @@ def run_on_slurm(
     if not isinstance(options.get("time", 0), int):
         raise ValueError(f"Slurm's time must be a number of minutes, got {options['time']!r}")
     executor = submitit.SlurmExecutor(LOGS, max_num_timeout=100)
-    executor.update_parameters(**defaults | options)
+    options = defaults | options
+    if cores := options["cpus_per_task"]:
+        # Slurm 22.05 to 23.02 don't pass sbatch's --cpus-per-task on to srun.
+        options["srun_args"] = [f"--cpus-per-task={cores}", *options.get("srun_args", [])]
+    executor.update_parameters(**options)
+    for run in runs:
+        note_failure(run.folder, None)
     jobs = []
     for start in range(0, len(runs), ARRAY_SIZE):
         with executor.batch():
@@ -63,8 +72,12 @@ def run_on_slurm(
     for run in runs:
         with run.claim():  # Waits for a job that an earlier command started on the same run.
             pass
-    reasons = [_reason(run, job) for run, job in zip(runs, jobs, strict=True)]
-    return [(run, reason) for run, reason in zip(runs, reasons, strict=True) if reason]
+    failures = []
+    for run, job in zip(runs, jobs, strict=True):
+        if reason := _reason(run, job):
+            note_failure(run.folder, reason)
+            failures.append((run, reason))
+    return failures
 
 
 def _queued(arrays: set[str]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from spdlib.grid import CONTROL, Cell, Experiment, Grid
-from spdlib.grid.profiles import PAPER_DIM
+from spdlib.grid.profiles import PAPER_DIM, PROFILES
 from spdlib.heads import head_class, head_settings, list_heads
 from spdlib.report.names import backbone_label, dataset_label, head_label, options_label
 from spdlib.store import read_result
-from spdlib.training.config import Recipe, RunConfig
+from spdlib.training.config import ADDITIONS, Recipe, RunConfig
 
 #: Relative to the workbook's root, which is where a notebook runs.
 PUBLISHED = Path("data/published")
@@ -113,12 +113,19 @@ def across_options(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def follows_recipe(config: RunConfig) -> bool:
-    """Whether a run is trained as published: end to end, from pretrained weights, in full."""
+    """Whether a run is trained as published: end to end, in full, and with nothing added."""
+    paper, defaults = PROFILES["paper"], RunConfig.model_fields
+    published = {name: defaults[name].default for name in ("pretrained", *ADDITIONS)}
+    published |= paper.dataset_settings.get(config.dataset, {})
+    published |= paper.backbone_settings.get(_untagged(config.backbone), {})
+    # Another split is still the same recipe, and pretrained weights leave nothing to initialise.
+    free = {"protocol", "zero_init_last"} if config.pretrained else {"protocol"}
+    as_published = all(getattr(config, name) == published[name] for name in published.keys() - free)
     unset = dict.fromkeys(field.name for field in fields(Recipe))
     changed = config.freeze_backbone or config.freeze_batch_norm or config.val_fraction
     from_start = config.fit == "gradient" and not config.start_from
     recipe = config.model_copy(update=unset).recipe
-    return config.pretrained and from_start and not changed and config.recipe == recipe
+    return as_published and from_start and not changed and config.recipe == recipe
 
 
 def setting_notes(grid: Grid, results: pd.DataFrame, name_classes: bool = True) -> list[str]:

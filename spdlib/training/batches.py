@@ -45,10 +45,22 @@ class Images:
     """Key -> (bytes (H, W, 3), label). Bytes cross to the GPU four times faster than floats."""
 
     def __init__(
-        self, root: Path, split: Split, preprocessing: Preprocessing, *, train: bool
+        self,
+        root: Path,
+        split: Split,
+        preprocessing: Preprocessing,
+        *,
+        train: bool,
+        augmentation: str | None = None,
     ) -> None:
+        view = preprocessing.view(train=train)
+        if augmentation:
+            from torchvision.transforms import v2
+
+            policy = getattr(v2, augmentation)(interpolation=v2.InterpolationMode.BILINEAR)
+            view = v2.Compose([view, policy])
         decoding = {"min_side": preprocessing.min_side, "decoding": preprocessing.decoding}
-        self.images = LabelledImages(root, split, preprocessing.view(train=train), **decoding)
+        self.images = LabelledImages(root, split, view, **decoding)
         self.preprocessing, self.train = preprocessing, train
 
     def __len__(self) -> int:

@@ -16,6 +16,7 @@ from spdlib.store import is_finished, read_result
 
 _Size = Annotated[int, Field(ge=1)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Share = Annotated[float, Field(ge=0, lt=1)]
 _Decay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -44,7 +45,11 @@ CONTINUED = Recipe(3e-6, 1.0, 1e-4, 1e-4, 32, epochs=10)
 
 #: The parameters that a probe has no use for.
 GRADIENT_ONLY = {field.name for field in fields(Recipe)} - {"image_size"}
-GRADIENT_ONLY |= {"accumulation_steps", "freeze_batch_norm", "amp", "compile"}
+GRADIENT_ONLY |= {"accumulation_steps", "freeze_batch_norm", "amp", "compile", "tensorboard"}
+#: The parameters that add to the recipe. At their defaults they leave it as it is.
+ADDITIONS = {"schedule", "warmup_epochs", "label_smoothing", "augmentation"}
+ADDITIONS |= {"drop_path_rate", "zero_init_last"}
+GRADIENT_ONLY |= ADDITIONS
 #: The parameters that select a run's images.
 SELECTION = ("data_root", "classes", "protocol", "val_fraction", "labels_from", "test_split")
 _ARCHITECTURE = ("head", "backbone", "pretrained", "head_options", "dim", "sources", "image_size")
@@ -85,6 +90,15 @@ class RunConfig(BaseModel):
     classifier_weight_decay: _Decay | None = None
     milestones: tuple[_Size, ...] | None = None
 
+    schedule: Literal["steps", "cosine"] = "steps"
+    warmup_epochs: Annotated[int, Field(ge=0)] = 0
+    label_smoothing: _Share = 0.0
+    augmentation: Literal["TrivialAugmentWide", "RandAugment", "AutoAugment", "AugMix"] | None = (
+        None
+    )
+    drop_path_rate: _Share | None = None
+    zero_init_last: bool = True
+
     accumulation_steps: _Size = 1
     freeze_batch_norm: bool = False
     amp: bool = True
@@ -94,6 +108,7 @@ class RunConfig(BaseModel):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     workers: Annotated[int, Field(ge=0)] | None = None
     compile: bool = False
+    tensorboard: bool = False
     runs_dir: Path = Path("runs")
 
     @field_validator("*", mode="before")
@@ -130,8 +145,12 @@ class RunConfig(BaseModel):
             raise ValueError("dim is a parameter of its own, not one of head_options")
         if self.fit == "probe" and self.start_from:
             raise ValueError('start_from is for fit="gradient": a probe has no starting point')
+        if self.schedule == "cosine" and self.milestones:
+            raise ValueError('milestones are for schedule="steps"; leave them out with "cosine"')
         if self.sources is not None and not self.sources:
             raise ValueError(f"sources must name at least one of {', '.join(SOURCES)}")
+        if self.warmup_epochs and self.warmup_epochs > (epochs := self.recipe.epochs):
+            raise ValueError(f"warmup_epochs is {self.warmup_epochs}, but epochs is only {epochs}")
         head_settings(self.head, self.dim, **self.head_options)
         return self
 
@@ -152,7 +171,7 @@ class RunConfig(BaseModel):
         given = {field.name: getattr(self, field.name) for field in fields(Recipe)}
         recipe = replace(base, **{k: v for k, v in given.items() if v is not None})
         reached = sorted(epoch for epoch in recipe.milestones if epoch < recipe.epochs)
-        return replace(recipe, milestones=tuple(reached))
+        return replace(recipe, milestones=tuple(reached) if self.schedule == "steps" else ())
 
     def resolved(self) -> Self:
         """The same run with nothing left to defaults, and with `ignored` ones back at theirs."""
@@ -186,7 +205,12 @@ class RunConfig(BaseModel):
 
     def _idle(self) -> set[str]:
         if self.fit == "gradient":
-            return {"penalty"}
+            idle = {
+                "penalty": True,
+                "drop_path_rate": self.freeze_backbone,
+                "zero_init_last": self.freeze_backbone or self.pretrained or self.start_from,
+            }
+            return {name for name, is_idle in idle.items() if is_idle}
         return GRADIENT_ONLY if self.has_random_parts() else GRADIENT_ONLY | {"seed"}
 
     def _inheriting(self) -> Self:

@@ -37,8 +37,10 @@ _SHARD_IMAGES = 1024  # A stopped extraction loses at most one shard.
 def build_backbone(config: RunConfig, sources: Sequence[str], late_norm: bool = True) -> Backbone:
     torch.manual_seed(config.seed)
     layers, size = head_class(config.head).layers, config.recipe.image_size
+    # Not every network takes these, so timm is given only those that were changed.
+    options = config.model_dump(include={"drop_path_rate", "zero_init_last"}, exclude_defaults=True)
     return create_backbone(
-        config.backbone, config.pretrained, size, layers, sources, late_norm=late_norm
+        config.backbone, config.pretrained, size, layers, sources, late_norm=late_norm, **options
     )
 
 

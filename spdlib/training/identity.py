@@ -6,14 +6,15 @@ from spdlib.backbone import outline
 from spdlib.datasets import Dataset
 from spdlib.heads import head_class, head_source, identifying_options
 from spdlib.store import digest, read_result
-from spdlib.training.config import SELECTION, RunConfig
+from spdlib.training.config import ADDITIONS, SELECTION, RunConfig
 
 #: Raise this when a change to spdlib changes what a run computes: every run then gets a new id.
 NUMERICS_VERSION = 1
 
-_MACHINE = ("device", "workers", "compile", "runs_dir")
+_MACHINE = ("device", "workers", "compile", "tensorboard", "runs_dir")
 #: At these values the parameters stay out of the id, so runs from before they existed keep theirs.
 _LATER = {"fit": "gradient", "sources": ["last"], "penalty": None, "start_from": None}
+_LATER |= {name: RunConfig.model_fields[name].default for name in ADDITIONS}
 
 
 def run_id(config: RunConfig, dataset: Dataset | None = None) -> str:

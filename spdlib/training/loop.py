@@ -19,6 +19,8 @@ from spdlib.store import read_checkpoint, write_checkpoint
 from spdlib.training.batches import Feed, Key, epoch_steps
 from spdlib.training.config import RunConfig
 from spdlib.training.machine import Machine
+from spdlib.training.progress import write_curves, write_progress
+from spdlib.training.schedule import learning_rates
 from spdlib.training.scores import Scores, score
 
 _GPU_STEPS_PER_CHECK = 100  # reading a loss makes the host wait for the GPU
@@ -41,7 +43,10 @@ class Trainer:
         self.model = model.to(machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.parallel = None
         if machine.processes > 1:
-            self.parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
+            # The cut leaves some networks, such as PiT, with weights that get no gradient.
+            self.parallel = DistributedDataParallel(
+                model, gradient_as_bucket_view=True, find_unused_parameters=True
+            )
         self.network: Callable[[Tensor], Tensor] = self.parallel or model
         self.exact_backward: Callable[[], Any] = nullcontext
         if config.compile:
@@ -78,7 +83,7 @@ class Trainer:
         ) as bar:
             for epoch in range(done + 1, epochs + 1):
                 start = time.perf_counter()
-                loss = self.train_epoch(epoch, bar)
+                loss, first_step_ended = self.train_epoch(epoch, bar)
                 trained = time.perf_counter()
                 last = self.score(mirror=epoch == epochs)
                 improved = all(last.top1 > past["top1"] for past in self.history)
@@ -94,11 +99,13 @@ class Trainer:
                         "top5": last.top5,
                         "train_seconds": trained - start,
                         "test_seconds": time.perf_counter() - trained,
+                        "first_step_seconds": first_step_ended - start,
+                        "gpu_bytes": self.machine.take_peak_memory(),
                     }
                 )
                 bar.set_postfix(epoch=epoch, loss=loss, top1=last.top1, refresh=False)
-                if epoch < epochs and self.machine.rank == 0:
-                    write_checkpoint(checkpoint, self._state())
+                if self.machine.rank == 0:
+                    self._record(checkpoint)
         if improved:
             return last, last
         final = self._weights()
@@ -111,14 +118,17 @@ class Trainer:
         split = self.machine.processes, self.config.accumulation_steps
         return epoch_steps(self.train.size, self.recipe.batch_size, self.config.seed, epoch, *split)
 
-    def train_epoch(self, epoch: int, bar: tqdm) -> float:
-        """One pass over the training images. Returns the mean loss."""
+    def train_epoch(self, epoch: int, bar: tqdm) -> tuple[float, float]:
+        """One pass over the training images. Returns the mean loss, and when step 1 ended."""
         self._begin(epoch)
         machine, steps = self.machine, self.steps(epoch)
         own = [pieces[machine.rank :: machine.processes] for pieces in steps]
         batches = self.train([piece for pieces in own for piece in pieces])
         losses = torch.zeros(len(steps), device=machine.device)  # each summed over its images
-        for step, pieces in enumerate(steps):
+        body, classifier = self.optimizer.param_groups
+        rates = learning_rates(self.config, epoch, len(steps))
+        for step, (pieces, rate) in enumerate(zip(steps, rates, strict=True)):
+            body["lr"], classifier["lr"] = rate, rate * self.recipe.classifier_factor
             self.optimizer.zero_grad()
             images = sum(map(len, pieces))
             for remaining in reversed(range(len(own[step]))):
@@ -133,12 +143,14 @@ class Trainer:
                 losses[step] += loss.detach()
             self.scaler.step(self.optimizer)
             self.scaler.update()
-            if not machine.gpu or (step + 1) % _GPU_STEPS_PER_CHECK == 0 or step + 1 == len(steps):
+            if not machine.gpu or step % _GPU_STEPS_PER_CHECK == 0 or step + 1 == len(steps):
                 totals = machine.total(losses)
                 if not totals.isfinite().all():
                     raise _diverged(totals, epoch)
+            if step == 0:
+                first_step_ended = time.perf_counter()
             bar.update()
-        return totals.double().sum().item() / self.train.size
+        return totals.double().sum().item() / self.train.size, first_step_ended
 
     def score(self, *, mirror: bool) -> Scores:
         if self.parallel:  # on CPUs each process has gathered its own batch statistics
@@ -152,13 +164,11 @@ class Trainer:
         """Summed over the images."""
         with self.exact_backward(), self.machine.autocast():
             logits = self.network(inputs)
-        return (cross_entropy(logits.float(), labels) + self.model.head.penalty) * len(labels)
+        loss = cross_entropy(logits.float(), labels, label_smoothing=self.config.label_smoothing)
+        return (loss + self.model.head.penalty) * len(labels)
 
     def _begin(self, epoch: int) -> None:
-        """Set the rates and the random state from the epoch alone: resuming needs neither."""
-        rate = self.recipe.learning_rate / 10 ** sum(m < epoch for m in self.recipe.milestones)
-        body, classifier = self.optimizer.param_groups
-        body["lr"], classifier["lr"] = rate, rate * self.recipe.classifier_factor
+        """Set the random state from the epoch alone, so that a checkpoint need not hold it."""
         seed = int(np.random.SeedSequence([self.config.seed, epoch]).generate_state(1)[0])
         torch.manual_seed(seed + self.machine.rank)
         self.model.train()
@@ -166,6 +176,14 @@ class Trainer:
         for module in self.model.modules():
             if self.config.freeze_batch_norm and hasattr(module, "running_mean"):
                 module.eval()
+
+    def _record(self, checkpoint: Path) -> None:
+        """Write what an epoch leaves in the run's folder. The last one needs no checkpoint."""
+        if self.config.tensorboard:
+            write_curves(checkpoint.parent, self.history)
+        if len(self.history) < self.recipe.epochs:
+            write_checkpoint(checkpoint, self._state())
+            write_progress(checkpoint.parent, self.history, self.recipe.epochs)
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: t.to("cpu", copy=True) for name, t in self.model.state_dict().items()}

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spdlib.training.config import RunConfig
+
+WHEEL = (
+    "torch's default wheel needs NVIDIA's driver 580 and a Turing card or later. For an older "
+    "driver or card, install the CUDA 12.6 wheels (cu126) of torch and torchvision, as "
+    "pytorch.org/get-started shows."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,14 @@ class Machine:
             tensor = tensor.to(self.device, copy=True)
             dist.all_reduce(tensor)
         return tensor.cpu()
+
+    def take_peak_memory(self) -> int | None:
+        """The most bytes that tensors have held on the GPU since the last call."""
+        if not self.gpu:
+            return None
+        peak = torch.cuda.max_memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return peak
 
     def alone(self) -> "Machine":
         """This process, without the others."""
@@ -72,13 +87,31 @@ def usable_cores() -> int:
 def choose_device(name: str) -> torch.device:
     """The device for "auto", "cpu", "cuda" or "cuda:N". Under torchrun each process has its own."""
     count = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    # Slurm and the grid hand out GPUs through this variable, by index or by UUID.
+    given = re.match(r"\d|GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    if name == "cpu" or (name == "auto" and not given and not torch.cuda.is_available()):
         return torch.device("cpu")
+    if given and not torch.cuda.is_available():
+        raise _unusable("CUDA is not available")
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= count:
         raise ValueError(f"device cuda:{index} was asked for, but torch sees {count} CUDA devices")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:  # torch lists a card even if it has no code for it.
+        if "no kernel image" not in str(error):
+            raise
+        raise _unusable(f"it has no code for a {torch.cuda.get_device_name(device)}") from error
+    return device
+
+
+def _unusable(reason: str) -> ValueError:
+    return ValueError(
+        f"this run was given a GPU that torch {torch.__version__} can't use: {reason}. {WHEEL} "
+        "To train on the CPU instead, set device=cpu."
+    )
 
 
 def set_up(config: RunConfig) -> Machine:

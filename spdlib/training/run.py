@@ -22,6 +22,7 @@ from spdlib.store import (
     write_json,
     write_tensors,
 )
+from spdlib.training import progress
 from spdlib.training.batches import Feed, Images
 from spdlib.training.config import RunConfig
 from spdlib.training.features import FeatureCache, build_backbone, describe
@@ -75,11 +76,15 @@ def _check_batches(config: RunConfig, dataset: Dataset, machine: Machine) -> Non
 def _run(config: RunConfig, dataset: Dataset, machine: Machine, folder: Path) -> None:
     start = time.perf_counter()
     check_images(dataset)
-    # Stored features can stand in for the backbone if it is as built, and sees no random crop.
-    crops = config.fit == "gradient" and DATASETS[dataset.name].view.random_crop
+    # Stored features can stand in for the backbone if it is as built, and its images don't vary.
+    varied = config.augmentation or DATASETS[dataset.name].view.random_crop
     cache: FeatureCache | None = None
     backbone: Any = nn.Identity()
-    if config.freeze_backbone and not crops and not config.start_from:
+    if (
+        config.freeze_backbone
+        and not (varied and config.fit == "gradient")
+        and not config.start_from
+    ):
         cache = FeatureCache(config, machine)
         description = cache.description
     else:
@@ -133,7 +138,13 @@ def _descend(
     else:
         preprocessing = Preprocessing(setting.spec)
         inputs = [
-            Images(dataset.root, dataset.train, preprocessing, train=True),
+            Images(
+                dataset.root,
+                dataset.train,
+                preprocessing,
+                train=True,
+                augmentation=config.augmentation,
+            ),
             Images(dataset.root, dataset.test, preprocessing, train=False),
         ]
     model = Model(backbone, setting.new_head(), len(dataset.classes))
@@ -206,4 +217,5 @@ def _save(setting: Setting, folder: Path, cache: FeatureCache | None, fitted: Fi
     if not setting.config.pretrained:
         result["backbone"]["tag"] = f"{setting.config.backbone.partition('.')[0]}, random weights"
     write_json(folder / "result.json", result | setting.machine.environment() | of_the_fit)
-    (folder / "checkpoint.pt").unlink(missing_ok=True)
+    for name in ("checkpoint.pt", progress.FILE):
+        (folder / name).unlink(missing_ok=True)
