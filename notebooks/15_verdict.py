@@ -22,6 +22,7 @@
 #   number, on either side.
 # - A **claim** is a mean gain over datasets and backbones. It is reproduced if ours is positive
 #   too, and at most `claim_margin` points below the published one. It waits for all its runs.
+#   If `DATASETS` or `BACKBONES` narrowed the grid, both gains are over the settings that are left.
 # - Only a run that repeats the experiment is judged: the whole dataset, the same backbone and
 #   width, and the published recipe. Under `demo` and `quick` none does.
 #
@@ -118,7 +119,7 @@ for claim, (runs, method, baseline) in CLAIMS.items():
     row = {"Claim": claim}
     for way, suffix in WAYS.items():
         found = judge_claim(runs.query(method), runs.query(baseline), f"top1{suffix}", claim_margin)
-        row["Settings"] = f"{found.finished} of {found.settings}"
+        row.setdefault("Settings", f"{found.finished} of {found.settings}")
         row["Published"] = number(found.published, "+.2f", "–")
         row[way] = found.verdict + (f" ({found.ours:+.2f})" if found.finished else "")
     rows.append(row)

@@ -166,7 +166,9 @@ def test_the_demo_has_every_head_and_every_cell_can_be_built(photos):
     cells = Grid("demo", datasets=["mit"], folders=[photos]).select()
     built_in = [name for name in list_heads() if head_class(name).__module__.startswith("spdlib")]
     assert sorted({cell.head for cell in cells}) == built_in
-    assert {cell.experiment for cell in cells} == set(Grid("demo").experiments)
+    assert {cell.experiment for cell in cells} == Grid("demo").experiments.keys() - {
+        "normalisations"
+    }
     for cell in distinct(cells):
         create_head(cell.head, 512, cell.dim, **cell.options)
 

@@ -109,7 +109,7 @@ def test_elapsed_time_follows_the_order_of_the_runs():
 def test_the_headline_comes_first_and_timed_runs_last():
     core = in_order(distinct(Grid("paper").select()))
     assert len(core) == 4 * 2 * 5 + 18
-    assert {cell.method.name for cell in core[:16]} == {"isice", "isqrt_cov"}
+    assert {cell.method.name for cell in core[:24]} == {"isice", "isice_0", "isqrt_cov"}
     redro = {(cell.dataset, cell.backbone) for cell in core if cell.experiment == "redro"}
     assert redro == {("birds", "resnet50")}
     both = in_order(Grid("paper", only={"tables": ["cost", "heat_maps"]}).select())

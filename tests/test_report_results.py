@@ -149,7 +149,7 @@ def test_notes_name_samples_schedules_and_missing_data(datasets):
     datasets["birds"] = dataset("birds", 600, is_sample=True)
     del datasets["cars"]
     grid = Grid("paper", settings={"epochs": 3})
-    notes = "\n".join(setting_notes(grid, load_results(grid, "modulators")))
+    notes = "\n".join(setting_notes(grid, load_results(grid, "iterations")))
     assert "Birds: a sample of 2 classes (a_1, $b), 600 training" in notes
     assert "Fit: gradient steps end to end, 3 epochs, 448 px (not the published" in notes
     assert "Not found: Cars." in notes

@@ -88,7 +88,7 @@ Cell.result = result
     only = {"datasets": ["birds", "cars"], "heads": ["isice", "isqrt_cov"]}
     with closing(Kernel()) as kernel:
         kernel.execute(source, Path("out.ipynb"), {"profile": "paper", "overrides": {"only": only}})
-    cells = pd.read_csv("figures/paper/15_verdict_cells.csv", comment="#").dropna()
+    cells = pd.read_csv("figures/paper/15_verdict_cells.csv")
     assert len(cells) >= 8
     assert cells["Last epoch"].str.startswith("not reproduced: lower").all()
     assert cells["Best on test"].str.startswith("reproduced").all()
