@@ -81,13 +81,16 @@ runs_dir = "runs"
 import matplotlib.pyplot as plt
 from matplotlib.ticker import MaxNLocator
 
-from spdlib.notebook import check_parameters
+from spdlib.notebook import check_parameters, given_parameters
 from spdlib.report import head_colour, head_label, literal, use_style
 from spdlib.store import read_result
 from spdlib.training import RunConfig, train
 
 check_parameters()
-config = RunConfig(**{name: globals()[name] for name in RunConfig.model_fields})
+# What you left alone is not passed on, so that `start_from` can fill it in.
+defaults = RunConfig().model_dump(mode="json")
+given = given_parameters() | {name for name in defaults if globals()[name] != defaults[name]}
+config = RunConfig(**{name: globals()[name] for name in given})
 data = config.load_dataset()
 print(data.summary())
 if fit == "gradient":

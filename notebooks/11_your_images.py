@@ -42,7 +42,7 @@ penalty = None  # the ridge penalty; None chooses it
 seeds = None  # how often a head with random parts is tried; None is 3
 
 fine_tune = False  # let the winner's backbone learn too, which is slow without a GPU
-fine_tune_epochs = 10
+fine_tune_epochs = None  # None is 10
 epochs = None  # another name for fine_tune_epochs
 learning_rate = None  # None takes the recipe's
 val_fraction = None  # the share of the training images that judges the fine-tuning; None is 0.25
@@ -58,6 +58,7 @@ from spdlib.notebook import check_parameters, show_photographs
 check_parameters()
 
 # %%
+import functools
 import json
 import shlex
 import textwrap
@@ -76,8 +77,13 @@ def say(text):
     print(textwrap.fill(text, 100), flush=True)
 
 
+@functools.cache  # Each run checks the images again, and once is enough to be told.
+def note(text):
+    say(f"Note: {text}")
+
+
 use_style()
-warnings.showwarning = lambda message, *_: say(f"Note: {message}")
+warnings.showwarning = lambda message, *_: note(str(message))
 demo = profile == "demo" or data_root is None
 place = ("demo", figures_dir or "figures") if demo else ("compare", figures_dir or "build")
 output = Path(place[1], place[0])
@@ -103,7 +109,7 @@ comparison = Comparison(
     penalty=penalty,
     seeds=seeds,
     fine_tune=fine_tune,
-    epochs=epochs or (fine_tune_epochs if fine_tune else None),
+    epochs=epochs or fine_tune_epochs,
     learning_rate=learning_rate,
     val_fraction=val_fraction,
     device=device,
@@ -159,7 +165,8 @@ outcome = comparison.fit(ranking.winner)
 say(outcome.score())
 if ranking.winner is not ranking.baseline:
     say(outcome.against(comparison.fit(ranking.baseline)))
-if outcome.mean_recall.high < ranking.accuracy(ranking.winner).low:
+every_class = ranking.classes == len(comparison.data.classes)
+if every_class and outcome.mean_recall.high < ranking.accuracy(ranking.winner).low:
     say(
         "The score is well below the held-out one, so the test images differ from the training "
         "images. On images like them, the ranking may not hold and the probabilities are too sure."
@@ -206,8 +213,8 @@ save_table(outcome.mistakes(), "11_your_images_mistakes", *place, caption=captio
 # %%
 model = spdlib.load_model(outcome.folder, head=ranking.winner.head)
 fig = plot_evidence(outcome, model)
-note = f"{about} Above: the true class. Below: the predicted one, and its evidence."
-save_figure(fig, "11_your_images_heat_maps", *place, note=note)
+key = f"{about} Above: the true class. Below: the predicted one, and its evidence."
+save_figure(fig, "11_your_images_heat_maps", *place, note=key)
 plt.close(fig)
 show_photographs(output / "11_your_images_heat_maps.png", public=demo)
 

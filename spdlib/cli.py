@@ -51,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     predict.add_argument("images", type=Path, nargs="+", help="files, or folders to search")
     predict.add_argument("-o", "--output", type=Path, help="the CSV file; by default it is printed")
     predict.add_argument("--head", help="my_file.py:MyHead, if the run has a head of your own")
-    predict.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
+    predict.add_argument("--device", choices=["cpu", "cuda"], help="a GPU if there is one")
 
     check = add("check", "test that a head obeys the laws that every head must", _check)
     check.add_argument("head", help="my_file.py:MyHead, or the name of a built-in head")

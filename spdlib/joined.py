@@ -51,7 +51,7 @@ class Branch(nn.Module):
         if source == "token":
             head, dim, options = "gap", None, {}
         elif source == "previous" and dim is not None:
-            dim = max(1, dim // 2)
+            dim = max(2, dim // 4 * 2)  # This is even, for heads that split their channels in two.
         self.projection: nn.Module = nn.Identity()
         self.standardise: nn.Module = nn.Identity()
         if reduction == "learned":

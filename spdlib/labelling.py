@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from spdlib.datasets.files import scan
+from spdlib.datasets.files import scan, some
 from spdlib.inference import TrainedModel, load_model, predict
 from spdlib.spreadsheet import spreadsheet_text
 
@@ -26,6 +26,8 @@ def label_images(
     files = list(dict.fromkeys(file for path in images for file in _files(path.expanduser())))
     if output and output.is_file() and not _is_ours(output):
         raise FileExistsError(f"{output} exists and holds something else; choose another --output")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was asked for, but torch sees no GPU")
     model = load_model(run, head).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     problems: list[str] = []
     # Excel garbles accents in a file without the byte-order mark.
@@ -54,9 +56,12 @@ def _files(path: Path) -> list[Path]:
         raise FileNotFoundError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    if not (found := [path / name for name in scan(path).images]):
+    contents = scan(path)
+    if contents.hidden:
+        print(f"Left out in {path}: {some(contents.hidden)}", file=sys.stderr)
+    if not contents.images:
         raise FileNotFoundError(f"{path} holds no images")
-    return found
+    return [path / name for name in contents.images]
 
 
 def _rows(model: TrainedModel, files: list[Path], problems: list[str]) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """From an image file to the network's input, in training and in prediction alike."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from spdlib.datasets.images import open_image
+from spdlib.datasets.depth import NEARLY_FLAT, is_nearly_flat
+from spdlib.datasets.images import naming_errors, read_picture, shown
 
 
 class Preprocessing:
@@ -29,7 +31,12 @@ class Preprocessing:
 
     def pixels(self, path: Path) -> Tensor:
         """The test view of an image file, as bytes."""
-        return self.view()(open_image(path, self.min_side, self.decoding))
+        with naming_errors(path):
+            picture = read_picture(path, self.min_side)
+            image = shown(picture, self.decoding)
+        if is_nearly_flat(picture.span, self.decoding):
+            warnings.warn(f"{NEARLY_FLAT}: {path}", stacklevel=2)
+        return self.view()(image)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Bytes (..., 3, H, W) -> float32, on their device and in their memory layout."""

@@ -112,6 +112,14 @@ def test_the_iterative_fit_learns_from_the_images_outside_its_sample(tmp_path, m
     assert ours > few + 0.03 and ours > exact - 0.08
 
 
+def test_validation_images_are_judged_only_on_classes_in_the_sample(monkeypatch):
+    monkeypatch.setattr(fit, "KERNEL_IMAGES", 50)
+    train, val = Blobs(400, classes=20), Blobs(200, classes=20)
+    judged = val.labels[fit.judged_images(train, val)]
+    assert len(judged) == 50
+    assert judged.unique().equal(train.labels[fit.kernel_sample(train.labels)].unique())
+
+
 def test_a_rare_class_is_found(tmp_path):
     train, test = Blobs(2500), Blobs(1000, seed=2)
     kept = (train.labels > 0) | (torch.arange(2500) < 100)

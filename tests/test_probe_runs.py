@@ -3,11 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from tiny_runs import pixels, result_of, tiny_config, weights_of, write_images
 
 import spdlib
+from spdlib.datasets import load_dataset
 from spdlib.probe import fit
 from spdlib.report.heat_maps import heat_map
 from spdlib.store import read_predictions, read_spec
@@ -53,6 +56,7 @@ def test_every_head_is_probed(probe, head):
     [
         ({"sources": "previous, last"}, ["last", "previous"]),
         (VIT | {"head": "gap"}, ["last", "token"]),
+        ({"sources": "previous,last", "dim": 3, "head": "bcnn"}, ["last", "previous"]),
         (VIT | {"sources": "token"}, ["token"]),
         (
             VIT | {"sources": "last,token", "fit": "gradient", "freeze_backbone": True},
@@ -131,14 +135,32 @@ def test_gradient_steps_begin_at_the_finished_run(probe, tmp_path):
     ("changes", "message"),
     [
         ({"val_fraction": 0.25}, "may have seen the images that would be scored"),
+        ({"backbone": "resnet18"}, "backbone is 'resnet18.a1_in1k', but 'test_resnet"),
+        ({"dataset": "demo"}, "may have seen the images"),
         ({"head": "gap"}, "head is 'gap', but 'isice' in start_from"),
         ({"fit": "probe"}, "a probe has no starting point"),
         ({"start_from": "nowhere"}, "not a finished run"),
     ],
 )
-def test_a_start_that_does_not_fit_is_refused(probe, changes, message, tmp_path):
+def test_a_start_that_does_not_fit_is_refused(probe, changes, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         train(RunConfig(**{"start_from": train(probe()), "runs_dir": tmp_path} | changes))
+
+
+def test_a_class_token_alone_can_be_fine_tuned(probe, tmp_path):
+    start = train(probe(sources="token", **VIT))
+    folder = train(RunConfig(start_from=start, epochs=1, runs_dir=tmp_path))
+    assert result_of(folder)["top1"] == result_of(start)["top1"] > 80
+
+
+def test_a_run_of_format_1_is_a_start_on_its_own_images_only(tmp_path):
+    settings = {"dataset": "demo", "data_root": tmp_path, "runs_dir": tmp_path, "epochs": 1}
+    config = RunConfig(start_from=Path(__file__).parent / "run_format_1", **settings)
+    assert result_of(train(config))["top1"] == pytest.approx(32.5, abs=3)
+    shutil.copy(tmp_path / "demo/test/cat/00.png", tmp_path / "demo/train/cat/00.png")
+    with pytest.raises(ValueError, match="may have seen the images"):
+        train(config)
 
 
 def test_a_start_never_names_code(probe):
@@ -151,6 +173,7 @@ def test_a_start_never_names_code(probe):
     [
         ({"image_size": 32}, "1 position.*image_size=128"),
         ({"image_size": 32, "fit": "gradient"}, "1 position.*image_size=128"),
+        ({"dim": 1}, "dim must be at least 2"),
         ({"sources": "last,token"}, "no source 'token'"),
         ({"head": "cbp", "head_options": {"size": 10**8}}, "past the limit.*smaller dim"),
     ],
@@ -177,6 +200,26 @@ def test_renaming_a_class_or_adding_an_image_reuses_the_features(probe, images, 
         root / "train/red/new.png",
     )
     assert stored_bytes() == first // 33 * 34
+
+
+def test_images_of_a_huge_dataset_with_one_name_and_size_stay_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr("spdlib.datasets.index.MOST_READ", 2)
+    for path in list(write_images(tmp_path).rglob("*.png")):
+        path.write_bytes(path.read_bytes().ljust(20_000, b"\0"))
+    dataset = load_dataset("mit", tmp_path)
+    assert dataset.is_huge and len(set(dataset.image_hashes(dataset.images))) == 21
+
+
+def test_the_bit_depth_of_the_training_images_is_kept_for_predict(probe, images, tmp_path):
+    root = shutil.copytree(images, tmp_path / "deep")
+    for path in root.rglob("*.png"):
+        red = np.asarray(Image.open(path))[..., 0].astype(np.uint16)
+        Image.fromarray(red * 16).save(path)
+    _, model = assert_the_saved_model_is_the_solvers(probe(data_root=root))
+    assert model.spec["decoding"] == {"integer": [0, 4095]}
+    Image.fromarray(red // 2).save(tmp_path / "shallow.png")
+    with pytest.warns(UserWarning, match=r"bit depths may be mixed.*shallow\.png"):
+        spdlib.predict(model, tmp_path / "shallow.png")
 
 
 def test_writing_over_one_run_leaves_the_others(probe, tmp_path):

@@ -54,6 +54,8 @@ class Comparison:
             head: RunConfig(fit="probe", head=head, dim=None if head == BASELINE else dim, **shared)
             for head in names
         }
+        if self.configs[BASELINE].sources == ("token",):
+            raise ValueError("no head pools the class token, so add last to the sources")
         self.steps: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate}
         self.val_fraction = RunConfig(val_fraction=val_fraction, **self.steps).val_fraction
         self.data = self.configs[BASELINE].load_dataset()

@@ -49,6 +49,7 @@ class Ranking:
 
     def __init__(self, candidates: Sequence[Candidate], labels: np.ndarray, groups: np.ndarray):
         self.labels, self.groups, self.weights = labels, groups, class_weights(labels)
+        self.classes = len(set(labels))
         self.baseline = min((c for c in candidates if c.head == BASELINE), key=lambda c: c.loss)
         least = self.accuracy(self.baseline).mean - 1e-9
         self.candidates = sorted(
@@ -96,10 +97,12 @@ class Ranking:
             meaning = f"That is within the noise, but the lead of {clear[0]} over GAP is not."
         else:
             meaning = "That is within the noise: these images don't show that any head beats GAP."
+        if gain.mean < 0:
+            meaning += " The ranking goes by the probabilities, in which the first is better."
         return (
             f"{winner.label} ranks first, with {self.accuracy(winner).mean:.1f}% on "
-            f"{len(self.labels):,} held-out images, against {self.accuracy(rival).mean:.1f}% for "
-            f"{rival.label}: {in_points(gain)}. {meaning}"
+            f"{len(self.labels):,} held-out images of {self.classes:,} classes, against "
+            f"{self.accuracy(rival).mean:.1f}% for {rival.label}: {in_points(gain)}. {meaning}"
         )
 
 

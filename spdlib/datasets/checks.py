@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import combinations, groupby
 
 from spdlib.datasets.copies import near_copy_groups
-from spdlib.datasets.depth import levels_for
+from spdlib.datasets.depth import NEARLY_FLAT, is_nearly_flat, levels_for
 from spdlib.datasets.files import some
 from spdlib.datasets.index import Dataset, Split
 from spdlib.datasets.survey import Finding, survey
@@ -39,8 +39,8 @@ def check_images(dataset: Dataset) -> None:
     if dataset.name == "folder":
         stacks = [path for path, found in findings.items() if found.is_stack]
         _warn("only the first frame, slice or page is used of", stacks)
-        dim = [path for path, found in findings.items() if _is_nearly_flat(dataset, found)]
-        _warn("under 16 grey levels remain, so the bit depths may be mixed, of", dim)
+        dim = [path for path, one in findings.items() if is_nearly_flat(one.span, dataset.decoding)]
+        _warn(NEARLY_FLAT, dim)
         _warn_of_copies(dataset)
 
 
@@ -101,13 +101,6 @@ def _leaks(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
         for path in second.paths:
             if twin := twins.get(findings[path].content):
                 yield f"the same image is in both splits: {twin} and {path}; remove one"
-
-
-def _is_nearly_flat(dataset: Dataset, found: Finding) -> bool:
-    if found.span is None:
-        return False
-    black, white = levels_for(found.span, dataset.decoding)
-    return 0 < found.span.high - found.span.low < (white - black) / 16
 
 
 def _warn_of_copies(dataset: Dataset) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from spdlib.datasets.index import Decoding
 
 USUAL: Decoding = {"integer": [0, 65535], "float": [0, 1]}
+NEARLY_FLAT = "under 16 grey levels remain, so the bit depths may be mixed, of"
 
 
 class Span(NamedTuple):
@@ -64,6 +65,14 @@ def levels_for(span: Span, decoding: Decoding | None) -> list[float]:
             f"is {white:g}; save it with the same range of values as the training images"
         )
     return [black, white]
+
+
+def is_nearly_flat(span: Span | None, decoding: Decoding | None) -> bool:
+    """Whether these levels leave almost nothing of an image, as when it has fewer bits."""
+    if span is None:
+        return False
+    black, white = levels_for(span, decoding)
+    return 0 < span.high - span.low < (white - black) / 16
 
 
 def to_8_bits(values: np.ndarray, levels: list[float]) -> np.ndarray:

@@ -118,11 +118,11 @@ class Dataset:
     def image_hashes(self, split: Split) -> list[str]:
         """A hash of each image's content.
 
-        Reading all of a huge published dataset would take hours, so there a file's name and size
+        Reading all of a huge published dataset would take hours, so there a file's path and size
         stand for its content.
         """
         if self.is_huge:
-            return [_name_and_size(f"{self.root}/{path}") for path in split.paths]
+            return [f"{self.name} {path} {_size(f'{self.root}/{path}')}" for path in split.paths]
         return [content_hash(self.root / path) for path in split.paths]
 
     def split_hash(self, split: Split) -> str:
@@ -175,11 +175,11 @@ def content_hash(path: Path) -> str:
         return f"unreadable {path.name}"
 
 
-def _name_and_size(path: str) -> str:
+def _size(path: str) -> int | None:
     try:
-        return f"{path.rpartition('/')[2]} {os.stat(path).st_size}"  # noqa: PTH116 (faster)
+        return os.stat(path).st_size  # noqa: PTH116 (faster)
     except OSError:
-        return "unreadable"
+        return None
 
 
 @lru_cache(maxsize=2**18)

@@ -35,6 +35,13 @@ def check_parameters() -> None:
             shell.user_ns[name] = _converted(name, shell.user_ns[name], kind)
 
 
+def given_parameters() -> set[str]:
+    """The names of the parameters that papermill gave this notebook."""
+    shell = get_ipython()
+    cells = [cell for cell in (shell.user_ns["In"] if shell else []) if cell.startswith(_INJECTED)]
+    return set(_assignments(cells[-1])) if cells else set()
+
+
 def show_photographs(png: Path, public: bool) -> None:
     """Show a saved figure. Only papermill's copy of a notebook embeds photographs that aren't
     `public`: run in place, the notebook is a file that git tracks, so it links to them."""

@@ -62,6 +62,7 @@ class Probe:
         self.device = parts[0].vectors.device
         self.groups, self.sample = groups, kernel_sample(train.labels)
         self.labels = train.labels[self.sample].to(self.device)
+        self.judged = judged_images(train, val)
 
     def best_trial(self, penalties: Sequence[float] = PENALTIES) -> Trial:
         """The trial with the least loss."""
@@ -90,7 +91,7 @@ class Probe:
         vectors = [part.vectors for part in self.parts]
         rows = [
             sum(a @ b.T for a, b in zip(block, vectors, strict=True))
-            for block in self._blocks(self.val, kernel_sample(self.val.labels))
+            for block in self._blocks(self.val, self.judged)
         ]
         return torch.cat(rows).double() / len(self.parts)  # type: ignore[arg-type]
 
@@ -99,7 +100,7 @@ class Probe:
             labels = self.labels
             scores = self._ridge.leave_out(penalty, self.groups[self.sample].to(self.device))
         else:
-            labels = self.val.labels[kernel_sample(self.val.labels)].to(self.device)
+            labels = self.val.labels[self.judged].to(self.device)
             alpha, intercept = self._ridge.solve(penalty)
             scores = self._val_kernel @ alpha + intercept
         sharpness = fit_sharpness(scores, labels)
@@ -144,6 +145,15 @@ class Probe:
 def kernel_sample(labels: Tensor) -> Tensor:
     """The indices of the images that enter a kernel: all of them, up to `KERNEL_IMAGES`."""
     return draw_sample(labels, KERNEL_IMAGES)
+
+
+def judged_images(train: Examples, val: Examples | None) -> Tensor:
+    """The indices of the held-out images of a trial, which are of the classes that it has seen."""
+    sample = kernel_sample(train.labels)
+    if val is None:
+        return sample
+    known = torch.isin(val.labels, train.labels[sample]).nonzero()[:, 0]
+    return known[kernel_sample(val.labels[known])]
 
 
 def _some_groups(groups: Tensor) -> Tensor:

@@ -230,9 +230,10 @@ class RunConfig(BaseModel):
             stored["head"] = self.head
         start = RunConfig(**stored | {"start_from": None})
         names = [*_ARCHITECTURE]
-        if (self.dataset, self.data_root) == (_default("dataset"), None):
+        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        if not given & {"dataset", "data_root"}:
             names += ["dataset", *SELECTION]
-        unset = [name for name in names if getattr(self, name) == _default(name)]
+        unset = [name for name in names if name not in given]
         config = self.model_copy(update={name: getattr(start, name) for name in unset})
         ours, its = config, start
         if config.head == start.head:  # The options of another head could not be spelt out.

@@ -34,6 +34,8 @@ class Trainer:
     ) -> None:
         self.config, self.recipe, self.machine = config, config.recipe, machine
         self.train, self.test = train, test
+        #: What an image of each class counts for in the loss. None counts all alike.
+        self.class_weights: Tensor | None = None
         model.backbone.requires_grad_(not config.freeze_backbone)
         if machine.gpu and machine.processes > 1:
             from timm.layers import convert_sync_batchnorm
@@ -164,8 +166,11 @@ class Trainer:
         """Summed over the images."""
         with self.exact_backward(), self.machine.autocast():
             logits = self.network(inputs)
-        loss = cross_entropy(logits.float(), labels, label_smoothing=self.config.label_smoothing)
-        return (loss + self.model.head.penalty) * len(labels)
+        smoothing = self.config.label_smoothing
+        losses = cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
+        if self.class_weights is not None:
+            losses = losses * self.class_weights[labels]
+        return losses.sum() + self.model.head.penalty * len(labels)
 
     def _begin(self, epoch: int) -> None:
         """Set the random state from the epoch alone, so that a checkpoint need not hold it."""

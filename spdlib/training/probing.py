@@ -9,7 +9,7 @@ from torch import Tensor
 from spdlib.datasets import near_copy_groups
 from spdlib.heads import head_class
 from spdlib.probe import Probe
-from spdlib.probe.fit import kernel_sample
+from spdlib.probe.fit import judged_images, kernel_sample
 from spdlib.probe.held_out import join_bursts
 from spdlib.probe.pooled import start_branch
 from spdlib.training.features import FeatureCache
@@ -44,9 +44,9 @@ class Probing:
 
     def held_out(self) -> tuple[Tensor, Tensor]:
         """The labels and the groups of the images on which trials are judged."""
-        judge = self.val or self.train
-        sample = kernel_sample(judge.labels)
-        return judge.labels[sample], sample if self.val else self.groups[sample]
+        judged = judged_images(self.train, self.val)
+        labels = (self.val or self.train).labels[judged]
+        return labels, judged if self.val else self.groups[judged]
 
     def probe(self, sources: Sequence[str]) -> Probe:
         parts = [self.parts[source] for source in sources]

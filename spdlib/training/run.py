@@ -152,6 +152,9 @@ def _descend(
     if config.start_from:
         model.load_state_dict(read_weights(config.start_from))
     trainer = Trainer(model, config, machine, *(Feed(split, machine) for split in inputs))
+    if setting.spec["reduction"] == "pca":  # The classes go on counting the same, as in the probe.
+        counts = torch.tensor(dataset.train.labels).bincount()
+        trainer.class_weights = (counts.float().mean() / counts).to(machine.device)
     last, best = trainer.fit(folder / "checkpoint.pt")
 
     history = trainer.history

@@ -16,6 +16,7 @@ from spdlib.probe import working_bytes
 from spdlib.store import read_result, read_spec
 from spdlib.training.config import RunConfig
 from spdlib.training.features import FeatureCache, StoredFeatures
+from spdlib.training.identity import run_id
 from spdlib.training.machine import Machine
 
 #: What a probe's vectors and solver may take. With the libraries that is less than 8 GB.
@@ -70,29 +71,40 @@ class Setting:
         if absent := [source for source in sources if source not in shapes]:
             offered = ", ".join(shapes)
             raise ValueError(f"{config.backbone} has no source {absent[0]!r}; it has {offered}")
-        height, width, _ = shapes["last"]
         head = head_class(config.head)
-        if "last" in sources and height * width < head.least_positions:
+        pooled = [math.prod(shapes[source][:2]) for source in sources if source != "token"]
+        if pooled and min(pooled) < head.least_positions:
             size = config.recipe.image_size
             raise ValueError(
-                f"at image_size={size} {config.backbone} has {height * width} position, so "
+                f"at image_size={size} {config.backbone} has {min(pooled)} position, so "
                 f"{head.label} would see nothing of the image; use image_size={4 * size} or more"
             )
+        if config.fit == "probe" and config.dim == 1:
+            raise ValueError("a probe scales each vector to unit length, so dim must be at least 2")
         if config.start_from:
             self._check_start()
         self._check_room(cache)
 
     def _check_start(self) -> None:
-        assert self.config.start_from
-        start, dataset = read_result(self.config.start_from), self.dataset
-        ours = {"files": dataset.fingerprint(), "classes": dataset.classes}
-        ours |= {"protocol": dataset.protocol}
-        known = ["files"] if "files" in start else ["classes", "protocol"]
-        if any(start[key] != ours[key] for key in known) or start["n_train"] != len(dataset.train):
+        folder = self.config.start_from
+        assert folder
+        start = read_result(folder)
+        if "files" in start:
+            same = start["files"] == self.dataset.fingerprint()
+        else:  # Format 1 has the images' hash only inside its id.
+            stored = start["config"] | {"head": self.config.head, "runs_dir": folder.parent}
+            same = start["run_id"] == run_id(RunConfig(**stored), self.dataset)
+        if not same:
             raise ValueError(
                 f"start_from {self.config.start_from} was trained on other images or another split "
                 "than this run, so it may have seen the images that would be scored"
             )
+
+    def _feature_bytes(self, cache: FeatureCache) -> int:
+        """The disk that this run's features will take, beyond what the cache holds already."""
+        shapes = [self.backbone["shapes"][source] for source in self.config.sources or ()]
+        stored = sum(file.stat().st_size for file in cache.folder.rglob("*.float16"))
+        return max(0, 2 * len(self.dataset.images) * sum(map(math.prod, shapes)) - stored)
 
     def _check_room(self, cache: FeatureCache | None) -> None:
         config, classes = self.config, len(self.dataset.classes)
@@ -102,7 +114,7 @@ class Setting:
             memory, scratch = working_bytes(len(self.dataset.train), features, classes)
             limit = PROBE_MEMORY
             if scratch:
-                cache.require_disk(scratch, "the pooled vectors")
+                cache.require_disk(scratch + self._feature_bytes(cache), "the features and vectors")
         else:
             # Each of the classifier's weights has a gradient, two moments and the best epoch's
             # copy, and a head keeps some twenty matrices per image for its backward pass.
