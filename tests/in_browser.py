@@ -25,7 +25,8 @@ BOOK = ROOT / "build/book"
 PAGES = sorted(str(page.relative_to(BOOK)) for page in BOOK.glob("[nd]o*/*.html"))
 PATIENCE = 300_000  # milliseconds
 
-#: What a reader can't see of each equation and table, even by scrolling it.
+#: What a reader can't see of each equation and table, even by scrolling it. On a wide page an
+#: equation must fit as it is.
 CUT_OFF = """() => {
   const faults = [];
   for (const element of document.querySelectorAll("article mjx-math, article table")) {
@@ -33,7 +34,7 @@ CUT_OFF = """() => {
     const isTable = element.tagName == "TABLE";
     const say = fault => faults.push(`${fault}: ${(element.closest("mjx-container") || element)
       .textContent.trim().slice(0, 60)}`);
-    const parts = isTable ? [element] : [...element.querySelectorAll("mjx-c")];
+    const parts = isTable ? [element] : [...element.querySelectorAll(":not(mjx-ext) > mjx-c")];
     const edge = (side, pick) => pick(...parts.map(part => part.getBoundingClientRect()[side]));
     let box = isTable ? element : element.parentElement;
     while (box != document.body && getComputedStyle(box).overflowX == "visible")
@@ -43,6 +44,7 @@ CUT_OFF = """() => {
     if (edge("left", Math.min) < Math.max(frame.left, 0) - 1) say("left side");
     const right = scrolls ? frame.left + box.scrollWidth : Math.min(frame.right, innerWidth);
     if (edge("right", Math.max) > right + 1) say("right side");
+    if (!isTable && innerWidth > 1000 && box.scrollWidth > box.clientWidth + 2) say("must scroll");
     if (scrolls && frame.right > innerWidth + 1) say("wider than the page");
     if (!isTable && style.overflowY != "visible") {
       if (edge("top", Math.min) < frame.top - 0.5) say("top");

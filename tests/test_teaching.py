@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import jupytext
@@ -9,6 +10,7 @@ import nbformat
 import pytest
 import torch
 
+from spdlib.grid.kernel import Kernel, NotebookError
 from spdlib.notebook.teaching import check
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -39,7 +41,46 @@ def test_each_exercise_has_a_folded_solution_that_is_checked(lesson):
     for question, solution in zip(cells[first::2], cells[first + 1 :: 2], strict=True):
         assert question.cell_type == "markdown"
         assert solution.metadata.jupyter.source_hidden and "solution" in solution.metadata.tags
+        assert solution.source.startswith("%%solution ")
         assert "check(" in solution.source or "assert " in solution.source
+
+
+@pytest.fixture(scope="module")
+def execute(tmp_path_factory):
+    """Run cells of source in a kernel, and return the last one's outputs."""
+    folder = tmp_path_factory.mktemp("cells")
+    with closing(Kernel()) as kernel:
+
+        def run(*sources):
+            notebook = jupytext.read(LESSONS[0].with_suffix(".ipynb"))
+            notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
+            nbformat.write(notebook, folder / "in.ipynb")
+            kernel.execute(folder / "in.ipynb", folder / "out.ipynb", {})
+            return nbformat.read(folder / "out.ipynb", 4).cells[-1].outputs
+
+        yield run
+
+
+def test_a_solution_folds_what_it_prints_and_can_still_fail(execute):
+    start = "import spdlib.notebook.teaching\nx = '<b>'"
+    (output,) = execute(start, "%%solution 2\nprint(x)")
+    assert output.data["text/html"].endswith("</summary><pre>&lt;b&gt;\n</pre></details>")
+    assert "b>" not in output.data["text/plain"]
+    with pytest.raises(NotebookError, match="wrong"):
+        execute(start, "%%solution 2\nassert False, 'wrong'")
+
+
+def test_redro_lesson_follows_its_k(execute):
+    def phases(k):
+        cells = jupytext.read(ROOT / "notebooks/03_redro.py").cells
+        code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+        code = code[code.index("import time") : code.index("# Figure: the four phases")]
+        return execute(code.replace("12, 60, 3", f"12, 60, {k}") + "print(EXAMPLE)")
+
+    printed = "".join(output.get("text", "") for output in phases(4))
+    assert "redro=4" in printed and "in 4 groups" in printed
+    with pytest.raises(NotebookError, match="k = 5 must divide d = 12"):
+        phases(5)
 
 
 def test_book(tmp_path):
