@@ -383,7 +383,7 @@ def fact(name, index=()):
 # ## 1. Does second order help?
 #
 # First order is GAP on all of the backbone's channels. A transformer's class token is its usual
-# summary, so where there is one, both sides get it too.
+# summary, so where there is one, both sides get it too. Neither side gets an earlier stage.
 
 
 # %%
@@ -485,7 +485,7 @@ def draw_sweep(ax):
     ax.yaxis.set_major_formatter("{x:g}")
     ax.set_xticks(PLACES, ["Σ", *STEPS, "pseudo-\ninverse"])
     ax.set(xlabel="Newton–Schulz steps", ylabel="points against iSICE (log scale past 5)")
-    ax.legend(loc="lower left", fontsize=7.5)
+    ax.legend(loc="lower left", fontsize=7.5, frameon=True)
 
 
 fig, ax = plt.subplots()
@@ -576,8 +576,8 @@ for sentence in [
     f"Large steps leave {span(fact('zeros', 1), '.0%')} zero, and against no steps they are "
     f"{in_words('large steps', 'inverse 7')}.",
     f"Cutting 90% of the entries is {in_words('90% zeros', 'inverse 7')}.",
-    f"At d = 32, SICE with λ = 0.1 has {span(fact('zeros', 3), '.0%')} zeros. Against iSICE, at "
-    f"d = {NARROW}, it is {in_words('narrow SICE 0.1', 'narrow iSICE')}.",
+    f"Converged SICE with λ = 0.1 leaves {span(fact('zeros', 3), '.0%')} zero at d = 32. Against "
+    f"iSICE, both at d = {NARROW}, it is {in_words('narrow SICE 0.1', 'narrow iSICE')}.",
 ]:
     summary.say(question, sentence)
 
@@ -643,7 +643,8 @@ right.set(ylim=(len(samples) - 0.5, -0.5), xlabel="points against first order")
 left.set_title("The heads as functions of an eigenvalue")
 middle.set_title("From the covariance to its inverse")
 right.set_title("iSICE against average pooling")
-note = f"The probe on frozen backbones, d = {studies[0].dim}, with 95% intervals. Not the papers' "
+note = f"The probe on frozen backbones, d = {studies[0].dim}, with 95% intervals. On the right, "
+note += "both sides get a transformer's class token. These are not the papers' "
 save_figure(fig, f"{NAME}_overview", profile, figures_dir, note=note + "experiments.")
 
 # %%
@@ -654,7 +655,8 @@ scores = {
     for name, some in by_backbone.items()
     for study in some
 }
-summary.save(f"{NAME}_summary", profile, figures_dir, ["Differences are in points.", *NOTES])
+HOW = "Differences are in points of top-1 accuracy, over all the datasets unless one is named."
+summary.save(f"{NAME}_summary", profile, figures_dir, [HOW, *NOTES])
 save_table(
     pd.DataFrame(scores).rename_axis("Row"),
     f"{NAME}_overview",

@@ -59,9 +59,9 @@ from spdlib.grid import CONTROL, BestOf, Block, Experiment, Method, sweep
 
 # These steps move the output by over 10%; the step size alone would move it by 2%.
 LARGE_STEPS = {"step_size": 20.0, "sparsity": 0.1}
-heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice", Method("isice", **LARGE_STEPS), "sice"]
-if profile == "quick":  # It runs SICE at this width, so the control must too.
-    heads.append(Method(CONTROL, dim=128))
+heads = ["gap", "isqrt_cov", "precision", CONTROL, "isice"]
+if profile == "paper":  # On a frozen backbone, notebook 12 measures these two.
+    heads += [Method("isice", **LARGE_STEPS), "sice"]
 compared = Experiment(
     "findings",
     Block(["mit", "birds", "dtd"], ["resnet50"], heads),
@@ -176,6 +176,7 @@ def compare(claim, name, results, contrasts):
     ]
     cells += [[label, *[""] * 4, "not run"] for label, rows in found.items() if not rows]
     shown = pd.concat([results.query(query) for query in sum(contrasts.values(), ())])
+    shown = shown.dropna(subset="top1")
     table = save_table(
         pd.DataFrame(cells, columns=columns),
         f"14_claims_{name}",
@@ -227,21 +228,18 @@ claim = "Sparsity improves on the precision matrix"
 slides_say(claim, "isice", "precision")
 NORMALISING, STEPS = "Normalising (0 iterations − Precision)", "The steps (iSICE − 0 iterations)"
 large = options_label(LARGE_STEPS)
-effects = compare(
-    claim,
-    "sparsity",
-    findings,
-    {
-        "Both (iSICE − Precision)": (method("isice"), method("precision")),
-        NORMALISING: (method(CONTROL), method("precision")),
-        STEPS: (method("isice"), method(CONTROL)),
-        f"Large steps (iSICE at [{large}] − 0 iterations)": (
-            method("isice", **LARGE_STEPS),
-            method(CONTROL),
-        ),
-        "Convergence (SICE − 0 iterations)": (method("sice"), method(CONTROL)),
-    },
-)
+contrasts = {
+    "Both (iSICE − Precision)": (method("isice"), method("precision")),
+    NORMALISING: (method(CONTROL), method("precision")),
+    STEPS: (method("isice"), method(CONTROL)),
+}
+if profile == "paper":
+    contrasts[f"Large steps (iSICE at [{large}] − 0 iterations)"] = (
+        method("isice", **LARGE_STEPS),
+        method(CONTROL),
+    )
+    contrasts["Convergence (SICE − 0 iterations)"] = (method("sice"), method(CONTROL))
+effects = compare(claim, "sparsity", findings, contrasts)
 
 # %%
 if effects.empty:

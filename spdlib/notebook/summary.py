@@ -38,4 +38,4 @@ class Summary:
 
 def points(difference: Interval) -> str:
     """A difference with its interval, as in "+1.2 (-0.3 to +2.7)"."""
-    return f"{difference.mean:+z.1f} ({difference.low:+z.1f} to {difference.high:+z.1f})"
+    return f"{difference.mean:+z.1f} ({difference.low:+.1f} to {difference.high:+.1f})"

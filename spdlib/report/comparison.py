@@ -181,7 +181,7 @@ def _curves(finished: pd.DataFrame, along: str) -> Figure:
     if along != "dim" and finished.dim.nunique() > 1:
         finished["label"] += ", d = " + finished.dim.astype(str)
     backbones, datasets = list(finished.backbone.unique()), list(finished.dataset.unique())
-    size = (max(6.4, 2 + 2.3 * len(datasets)), 0.6 + 2.4 * len(backbones))
+    size = (max(6.4, 2.5 * len(datasets)), 1 + 2.4 * len(backbones))
     fig, axes = plt.subplots(len(backbones), len(datasets), figsize=size, squeeze=False)
     ticks, labels, lines = sorted(finished.x.dropna().unique()), list(finished.label.unique()), {}
     for (backbone, dataset), panel in finished.groupby(["backbone", "dataset"]):
@@ -202,7 +202,7 @@ def _curves(finished: pd.DataFrame, along: str) -> Figure:
         ax.set(xlabel=options_label({along: True}), ylabel="Top-1 (%)")
         ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
         ax.minorticks_off()
-    fig.legend(handles=list(lines.values()), loc="outside right center")
+    fig.legend(handles=list(lines.values()), loc="outside lower center", ncols=3)
     return fig
 
 

@@ -25,6 +25,7 @@ _BACKBONES = {
     r"vgg(\d+)_bn": r"VGG-\1",
     r"resnet(\d+)": r"ResNet-\1",
     r"resnext101_32x8d": "ResNeXt-101",
+    r"vit_small_patch14_dinov2(\.lvd142m)?": "DINOv2-S",
     r"convnext_tiny": "ConvNeXt-T",
     r"swin_tiny_patch4_window7_224": "Swin-T",
     r"swin_base_patch4_window7_224": "Swin-B",
