@@ -152,3 +152,15 @@ def test_main_heads_stay_apart(vision):
     linear = np.array([to_rgb(head_colour(head)) for head in heads]) ** 2.2
     seen = rgb2lab((linear @ np.transpose(vision)).clip(0, 1) ** (1 / 2.2))
     assert min(deltaE_ciede2000(a, b) for a, b in combinations(seen, 2)) > 10
+
+
+def test_saving_leaves_room_for_a_figures_legend(tmp_path):
+    with mpl.rc_context():
+        use_style()
+        fig = Figure()
+        ax = fig.subplots()
+        ax.plot([0, 1], label="line")
+        legend = fig.legend(loc="outside right center")
+        save_figure(fig, "legend", "demo", tmp_path)
+        fig.draw_without_rendering()
+    assert not legend.get_window_extent().overlaps(ax.get_window_extent())

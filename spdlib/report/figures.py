@@ -49,8 +49,6 @@ def save_figure(
     fig.text(0.005, -0.01, literal(lines), va="top", size=6.5, color="0.3", gid="profile")
     # The layout is most of a drawing's cost, so it is settled once for both files and the notebook.
     fig.draw_without_rendering()
-    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
-        fig.set_layout_engine(None)
     # A figure's legend would follow the edge of the enlarged picture, onto those lines.
     for legend in fig.legends:
         if legend.get_bbox_to_anchor() is fig.bbox:
@@ -58,5 +56,8 @@ def save_figure(
     box = fig.get_tightbbox().padded(0.1)
 
     stem = output_stem(name, profile, figures_dir)
-    fig.savefig(f"{stem}.pdf", dpi=130, bbox_inches=box, metadata={"CreationDate": None})
-    fig.savefig(f"{stem}.png", dpi=130, bbox_inches=box)
+    # Saving would switch the layout on again, and that would no longer leave room for a legend.
+    with matplotlib.rc_context({"figure.constrained_layout.use": False}):
+        fig.set_layout_engine(None)
+        fig.savefig(f"{stem}.pdf", dpi=130, bbox_inches=box, metadata={"CreationDate": None})
+        fig.savefig(f"{stem}.png", dpi=130, bbox_inches=box)
