@@ -32,6 +32,7 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
+TaskPlugin=task/affinity
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=2,bf_interval=2
@@ -39,12 +40,25 @@ SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=3
-NodeName={host} NodeAddr=127.0.0.1 CPUs=1 RealMemory=4000
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
 PartitionName=grid Nodes=ALL PriorityTier=1 Default=YES GraceTime=5
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 EPOCHS = 60
 SMALL = "pretrained=false image_size=64 batch_size=8"
+COUNTS_CORES = """
+import os, pathlib, torch
+
+class Mean(torch.nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.out_features = dim
+
+    def forward(self, x):
+        if "SLURM_JOB_ID" in os.environ:
+            pathlib.Path("cores").write_text(str(len(os.sched_getaffinity(0))))
+        return x.mean((2, 3))
+"""
 
 
 def output(*command):
@@ -97,7 +111,8 @@ def workbook(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MAKEFLAGS", raising=False)
     Path("notebooks").mkdir()
-    shutil.copy(ROOT / "notebooks" / "06_train.py", "notebooks")
+    for name in ("06_train.py", "07_accuracy_tables.py"):
+        shutil.copy(ROOT / "notebooks" / name, "notebooks")
     shutil.copy(ROOT / "Makefile", ".")
 
 
@@ -111,7 +126,7 @@ def submit(cluster, *variables, epochs):
         *variables,
     ]
     command += [f"SET=fit=gradient learning_rate=0.01 epochs={epochs} {SMALL}"]
-    command += ["SLURM=partition=grid gpus_per_node=null cpus_per_task=1 mem=3G time=30"]
+    command += ["SLURM=partition=grid gpus_per_node=null cpus_per_task=2 mem=3G time=30"]
     return start(cluster, *command)
 
 
@@ -145,7 +160,9 @@ def test_a_grid_survives_preemption_and_its_time_limit(cluster):
         assert history[: len(epochs)] == epochs
 
 
-def test_a_job_trains_with_two_processes(cluster):
-    assert submit(cluster, "HEADS=gap", "GPUS_PER_RUN=2", epochs=1).wait(900) == 0
+def test_a_job_trains_with_two_processes_on_all_its_cores(cluster):
+    Path("mean.py").write_text(COUNTS_CORES)
+    assert submit(cluster, "HEADS=mean.py:Mean", "GPUS_PER_RUN=2", epochs=1).wait(900) == 0
     (result,) = Path("runs").glob("*/result.json")
     assert json.loads(result.read_text())["processes"] == 2
+    assert Path("cores").read_text() == "2"
