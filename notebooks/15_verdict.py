@@ -118,7 +118,8 @@ rows = []
 for claim, (runs, method, baseline) in CLAIMS.items():
     row = {"Claim": claim}
     for way, suffix in WAYS.items():
-        found = judge_claim(runs.query(method), runs.query(baseline), f"top1{suffix}", claim_margin)
+        pair = runs.query(method), runs.query(baseline)
+        found = judge_claim(*pair, f"top1{suffix}", claim_margin, no_loss=claim.startswith("ReDro"))
         row.setdefault("Settings", f"{found.finished} of {found.settings}")
         row["Published"] = number(found.published, "+.2f", "–")
         row[way] = found.verdict + (f" ({found.ours:+.2f})" if found.finished else "")

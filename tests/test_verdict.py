@@ -49,8 +49,7 @@ def test_seeds_are_averaged_and_a_stand_in_is_never_judged():
         ([70, 70], [80.3, 80.3], "not reproduced"),
         ([70.1, 70], [80.3, 80.3], "reproduced"),
         ([72, 0], [82, nan], "reproduced"),
-        ([70, 69], [nan, nan], "reproduced"),
-        ([70, 68.8], [nan, nan], "not reproduced"),
+        ([72, 72], [nan, nan], STAND_IN),
         ([79, nan], [82, 82], "unfinished"),
         ([nan, nan], [82, 82], "not run"),
     ],
@@ -58,6 +57,12 @@ def test_seeds_are_averaged_and_a_stand_in_is_never_judged():
 def test_a_claim_needs_its_sign_its_size_and_all_its_runs(ours, published, verdict):
     baseline = made_up([70, 70], [80, 80])
     assert judge_claim(made_up(ours, published), baseline, "top1", 0.5).verdict == verdict
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(69, "reproduced"), (68.8, "not reproduced")])
+def test_a_claim_of_no_loss_needs_no_published_number(second, verdict):
+    method, baseline = made_up([70, second], nan), made_up([70, 70], nan)
+    assert judge_claim(method, baseline, "top1", 0.5, no_loss=True).verdict == verdict
 
 
 def test_a_claim_is_not_judged_on_a_stand_in_or_on_nothing():

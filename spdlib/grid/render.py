@@ -94,12 +94,12 @@ def render(jobs: Mapping[Notebook, Grid], record: Record, workers: list[Worker])
         share_out(stale, workers, execute)
     finally:
         record.save()
+    for notebook in jobs:
+        if notebook.tagged("terminal") and "stamp" in record.entries[notebook.path.stem]:
+            say(_printed(executed(notebook, record.profile)))
     if failures:
         raise NotebookError("\n".join([f"{len(failures)} of the notebooks failed.", *failures]))
     name = record.profile
-    for notebook in jobs:
-        if notebook.tagged("terminal"):
-            say(_printed(executed(notebook, name)))
     say(f"Tables and figures are in figures/{name}, the executed notebooks in build/{name}.")
 
 

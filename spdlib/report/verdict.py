@@ -5,7 +5,6 @@ points of accuracy.
 """
 
 from dataclasses import dataclass
-from math import nan
 
 import pandas as pd
 
@@ -52,12 +51,15 @@ def judge_cells(results: pd.DataFrame, score: str, published: str, margin: float
     return table.assign(verdict=[*map(verdict, table.ours, table.published, table.comparable)])
 
 
-def judge_claim(method: pd.DataFrame, baseline: pd.DataFrame, score: str, margin: float) -> Finding:
+def judge_claim(
+    method: pd.DataFrame, baseline: pd.DataFrame, score: str, margin: float, no_loss: bool = False
+) -> Finding:
     """Whether `method` gains over `baseline` what was published, on average over their settings.
 
     The claim is reproduced if our gain falls short of the published one by at most `margin`, and
-    is positive where that is. Without published numbers, the claim is that nothing is lost. There
-    is no verdict until every setting has run, since the first to finish are no fair sample.
+    is positive where that is. With `no_loss` the claim is a gain of 0, and needs no published
+    numbers. There is no verdict until every setting has run, since the first to finish are no fair
+    sample.
     """
     ours, theirs = (
         rows.groupby(SETTING).agg(
@@ -69,13 +71,14 @@ def judge_claim(method: pd.DataFrame, baseline: pd.DataFrame, score: str, margin
     )
     ours, theirs = ours.align(theirs, join="inner", axis=0)
     gains, printed = ours.score - theirs.score, (ours.published - theirs.published).dropna()
-    if len(printed):  # A setting with no published number must not dilute those that have one.
+    if len(printed) and not no_loss:
+        # A setting with no published number must not dilute those that have one.
         gains = gains[printed.index]
-    published, gain = printed.mean() if len(printed) else nan, gains.mean()
-    expected = round(published, 6) if len(printed) else 0.0
+    published, gain = printed.mean(), gains.mean()
+    expected = 0.0 if no_loss else round(published, 6)
     if gains.count() == 0:
         verdict = NOT_RUN
-    elif not (ours.comparable & theirs.comparable)[gains.index].all():
+    elif pd.isna(expected) or not (ours.comparable & theirs.comparable)[gains.index].all():
         verdict = STAND_IN
     elif gains.isna().any():
         verdict = "unfinished"
