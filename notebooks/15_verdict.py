@@ -56,7 +56,7 @@ from spdlib.report import load_results, save_table
 from spdlib.report.comparison import number
 from spdlib.report.names import backbone_label, dataset_label
 from spdlib.report.results import setting_notes
-from spdlib.report.verdict import NOT_RUN, judge_cells, judge_claim
+from spdlib.report.verdict import NOT_RUN, STAND_IN, judge_cells, judge_claim
 
 grid = Grid(profile, data_root, runs_dir, **overrides)
 WAYS = {"Last epoch": "", "Best on test": "_best_on_test", "Best, mirrored": "_best_on_test_flip"}
@@ -122,7 +122,9 @@ for claim, (runs, method, baseline) in CLAIMS.items():
         found = judge_claim(*pair, f"top1{suffix}", claim_margin, no_loss=claim.startswith("ReDro"))
         row.setdefault("Settings", f"{found.finished} of {found.settings}")
         row["Published"] = number(found.published, "+.2f", "–")
-        row[way] = found.verdict + (f" ({found.ours:+.2f})" if found.finished else "")
+        row[way] = found.verdict + f" ({found.ours:+.2f})" * (
+            found.verdict not in (NOT_RUN, STAND_IN)
+        )
     rows.append(row)
 claims = pd.DataFrame(rows)
 caption = f"The claims: mean gains in points of top-1 accuracy, with a margin of {claim_margin:g}."
@@ -132,7 +134,7 @@ save_table(claims, "15_verdict_claims", profile, figures_dir, caption=caption, n
 # ## The cells
 #
 # A number that the authors quoted from another paper came from another recipe, so missing it says
-# less. Cells that have not run are counted below, and have no row here.
+# less. Cells that have not run, or that only stand in for the papers', have no row here.
 
 # %%
 rows, verdicts = [], []
@@ -143,7 +145,7 @@ for table, runs in results.items():
             for way, suffix in WAYS.items()
         }
         verdicts.append(pd.DataFrame({way: cells.verdict for way, cells in judged.items()}))
-        for cell in judged["Last epoch"].query("seeds > 0").itertuples():
+        for cell in judged["Last epoch"].query("seeds > 0 and comparable").itertuples():
             row = {
                 "Table": table + " (top-5)" * (top == "top5"),
                 "Dataset": dataset_label(cell.dataset),
