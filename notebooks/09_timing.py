@@ -47,7 +47,7 @@ from spdlib.benchmark.clock import default_device, describe
 from spdlib.benchmark.layers import MAIN_HEADS, against_reference, redro_times
 from spdlib.grid import Grid
 from spdlib.report import head_colour, head_label, save_figure, save_table, use_style
-from spdlib.report.comparison import NOT_RUN
+from spdlib.report.comparison import NOT_RUN, placeholder
 from spdlib.report.names import backbone_label, dataset_label
 from spdlib.report.results import load_results, method_notes, read_published, setting_notes
 
@@ -214,17 +214,21 @@ cost["× GAP, ours"] = cost["s per epoch"] / is_gap.groupby([cost.dataset, cost.
 cost["× GAP, paper"] = (cost.pop("paper") / poster["gap", False]).astype(float).round(2)
 
 # Ours is the median over the datasets and backbones that have run.
-ratios = cost.assign(
-    method=cost["head"].map(head_label) + cost.options.map(lambda o: o and f", {o}")
-)
-ratios = ratios.groupby("method", sort=False)[["× GAP, ours", "× GAP, paper"]].median()
-fig, ax = plt.subplots(figsize=(6.8, 3.6))
-ratios.astype(float).plot.barh(ax=ax, color=["C0", "0.6"], width=0.8, ylabel="")
-for bars in ax.containers:
-    ax.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio else "", padding=2, size=8)
-log_axis(ax.set_xscale, ax.xaxis)
-ax.invert_yaxis()
-ax.set(xlabel="Time per epoch, as a multiple of GAP's", xlim=(0.5, 2 * ratios.max(axis=None)))
+methods = [
+    ", ".join(filter(None, [head_label(row.head), row.options])) for row in cost.itertuples()
+]
+ratios = cost[["× GAP, ours", "× GAP, paper"]].astype(float).set_axis(methods)
+ratios = ratios.groupby(level=0, sort=False).median().dropna(axis="columns", how="all")
+if ratios.empty:
+    fig = placeholder("None of the timed runs was asked for.")
+else:
+    fig, ax = plt.subplots(figsize=(6.8, 3.6))
+    ratios.plot.barh(ax=ax, color={"× GAP, ours": "C0", "× GAP, paper": "0.6"}, width=0.8)
+    for bars in ax.containers:
+        ax.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio else "", padding=2, size=8)
+    log_axis(ax.set_xscale, ax.xaxis)
+    ax.invert_yaxis()
+    ax.set(xlabel="Time per epoch, as a multiple of GAP's", xlim=(0.5, 2 * ratios.max(axis=None)))
 note = f"Ours: {grid.profile.description}. Paper: fine-tuned, read from the iSICE poster."
 save_figure(fig, "09_timing_cost", profile, figures_dir, note=note)
 
@@ -239,7 +243,8 @@ save_table(
     caption="Training time per batch and per epoch.",
     notes=[
         *setting_notes(grid, results),
-        f"Runs' devices: {', '.join(sorted(devices)) or 'none'}. Runs may have shared the machine.",
+        f"Runs' devices: {', '.join(sorted(devices)) or 'none'}.",
+        "On a machine with several GPUs, other runs may have shared the CPU cores and the disk.",
         "Paper: readings of the iSICE poster's bar chart of minutes per epoch, fine-tuned.",
         *method_notes(grid, results),
     ],
