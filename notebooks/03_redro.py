@@ -167,10 +167,7 @@ save_figure(fig, f"{NAME}_phases", profile, figures_dir, note=EXAMPLE)
 # The numbers are the supplement's. The layer is a chain of four maps,
 #
 # $$
-# \begin{aligned}
-# X \;&\to\; Y = PX \;\to\; C_b = (YY^\top) \circ M \\
-# &\to\; A = P^\top C_b P \;\to\; R = f(A) \;\to\; J ,
-# \end{aligned} \tag{1}
+# X \to Y = PX \to C_b = (YY^\top) \circ M \to A = P^\top C_b P \to R = f(A) \to J , \tag{1}
 # $$
 #
 # and the loss can be read as a function of any link:

@@ -86,7 +86,7 @@ NAME = "13_fine_tuning"
 if profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
     grid = Grid(profile, data_root, runs_dir, **overrides | {"backbones": ["resnet18"]})
     study = Study(grid, named[0], "resnet18", 224)
-    divisions, rates = ["root_trace", "trace", "covariance"], [1e-4, 1e-3, 1e-2]
+    divisions, rates = ["root_trace", "trace", "covariance"], [1e-5, 1e-4, 1e-3, 1e-2]
     seeds, epochs = max(3, grid.profile.seeds), 2
 else:
     profile, study = "demo", Study(Grid("demo", data_root, runs_dir), "demo", "resnet18", 64)
