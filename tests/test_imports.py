@@ -13,7 +13,7 @@ MAY_IMPORT = {
     **dict.fromkeys(CORE, CORE | {"datasets"}),  # Fitting and predicting read images.
     **dict.fromkeys(MATHEMATICS, MATHEMATICS),
     "datasets": {"datasets"},
-    "grid": CORE | {"datasets", "grid"},
+    "grid": CORE | {"datasets", "laws", "grid"},
 }
 
 

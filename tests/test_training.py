@@ -135,7 +135,7 @@ def test_the_loop_is_plain_adamw_with_the_recipes_groups(tiny):
             losses[-1].backward()
             optimizer.step()
         schedule.step()
-        ours = trainer.train_epoch(epoch, tqdm(disable=True))
+        ours, _ = trainer.train_epoch(epoch, tqdm(disable=True))
         assert ours == pytest.approx(torch.stack(losses).mean().item(), rel=1e-4)
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), atol=2e-3, rtol=0)
 
