@@ -136,6 +136,7 @@ if comparison.idle:
 # %%
 say("Computing the features, once, and trying the heads.")
 ranking = comparison.rank()
+say("Held-out accuracies, with the best probabilities first:")
 for candidate in ranking.candidates:
     print(f"  {ranking.accuracy(candidate).mean:5.1f}%  {candidate.label}")
 say(ranking.verdict())

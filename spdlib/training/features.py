@@ -9,7 +9,7 @@ content, so new labels, new splits and added images reuse all that is there.
 import json
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +76,10 @@ class _Shards:
                 file.seek(row * self.bytes)
                 file.readinto(target.data)
         return torch.from_numpy(features)
+
+
+def _missing(images: Iterable[str], shards: dict[str, _Shards]) -> list[str]:
+    return [image for image in images if any(image not in s.places for s in shards.values())]
 
 
 class StoredFeatures:
@@ -146,14 +150,16 @@ class FeatureCache:
         views = []
         for mirrored in range(1 + mirror):
             folder = self.folder / digest([*pixels, mirrored])
-            with locked(folder):
-                shards = self._shards(folder, sources)
-                missing = [i for i in paths if any(i not in s.places for s in shards.values())]
-                if missing:
-                    split = Split([paths[image] for image in missing], [0] * len(missing))
-                    images = Images(dataset.root, split, preprocessing, train=False)
-                    self._extract(images, missing, shards, mirrored)
+            shards = self._shards(folder, sources)
+            if _missing(paths, shards):  # Only then must this wait for another run's extraction.
+                with locked(folder):
                     shards = self._shards(folder, sources)
+                    missing = _missing(paths, shards)
+                    split = Split([paths[image] for image in missing], [0] * len(missing))
+                    if missing:
+                        images = Images(dataset.root, split, preprocessing, train=False)
+                        self._extract(images, missing, shards, mirrored)
+                shards = self._shards(folder, sources)
             views.append(shards)
         return [
             StoredFeatures(views, *pair, self.machine) for pair in zip(hashes, splits, strict=True)
