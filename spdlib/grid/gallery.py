@@ -34,7 +34,7 @@ def write_gallery(profile: str, notebooks: list[Notebook], workers: list[Worker]
 
     for table in sorted(Path("figures", profile).glob("*.md")):
         text = table.read_text(encoding="utf-8")
-        if "not run" in text or text.count("\n|") <= 2:  # Two lines are the heading.
+        if "not run" in text or text.count("\n|") == 2:  # A heading alone has two lines.
             print(f"Left out, because it is empty or incomplete: {table}")
         else:
             files += [table, *filter(Path.exists, [table.with_suffix(".png")])]
