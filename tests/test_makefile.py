@@ -54,7 +54,8 @@ def workbook(tmp_path, monkeypatch):
     (folder / "notebooks").mkdir(parents=True)
     shutil.copy(ROOT / "Makefile", folder)
     monkeypatch.chdir(folder)
-    monkeypatch.delenv("MAKEFLAGS", raising=False)
+    for name in ("MAKEFLAGS", "MAKELEVEL"):  # Under `make test` this would be a sub-make.
+        monkeypatch.delenv(name, raising=False)
     write_photos(AWKWARD)
 
 
