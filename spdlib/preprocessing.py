@@ -26,8 +26,8 @@ class Preprocessing:
         self.mean, self.std = tuple(spec["mean"]), tuple(spec["std"])
 
     def view(self, *, train: bool = False) -> Callable[[Image], Tensor]:
-        """A function from a decoded image to the bytes (3, size, size) that the network sees."""
-        return _view(self.dataset, self.image_size, train)
+        """`view_of` this run's dataset and size."""
+        return view_of(self.dataset, self.image_size, train)
 
     def pixels(self, path: Path) -> Tensor:
         """The test view of an image file, as bytes."""
@@ -44,8 +44,14 @@ class Preprocessing:
         return pixels.float().sub_(mean).div_(std)
 
 
+def probe_min_side(image_size: int) -> int:
+    """With twice the pixels that are needed, decoding a JPEG small hardly shows."""
+    return 2 * image_size
+
+
 @cache
-def _view(dataset: str, image_size: int, train: bool) -> Callable[[Image], Tensor]:
+def view_of(dataset: str, image_size: int, train: bool) -> Callable[[Image], Tensor]:
+    """A function from a decoded image to the bytes (3, size, size) that the network sees."""
     # torchvision takes a second to import, which listing runs should not cost.
     from torchvision.transforms import v2
 

@@ -13,10 +13,12 @@ from spdlib.compare.outcome import Outcome
 from spdlib.compare.ranking import BASELINE, Candidate, Ranking, in_points
 from spdlib.compare.trials import Trials
 from spdlib.datasets import Dataset, check_images, recognise
+from spdlib.datasets.survey import handing_over
 from spdlib.heads import list_heads
 from spdlib.heads.options import Size, checked
 from spdlib.store import FROM_GRID
 from spdlib.training import RunConfig, train
+from spdlib.training.views import KeptViews
 
 SEEDS = 3
 VAL_FRACTION = 0.25
@@ -58,8 +60,11 @@ class Comparison:
             raise ValueError("no head pools the class token, so add last to the sources")
         self.steps: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate}
         self.val_fraction = RunConfig(val_fraction=val_fraction, **self.steps).val_fraction
-        self.data = self.configs[BASELINE].load_dataset()
-        check_images(self.data)
+        first = self.configs[BASELINE]
+        self.kept = KeptViews(first.dataset, first.recipe.image_size, first.runs_dir / "cache")
+        with handing_over(self.kept.keep):
+            self.data = first.load_dataset()
+            check_images(self.data)
 
         count = SEEDS if seeds is None else checked("seeds", seeds, Size)
         random = {head: config.has_random_parts() for head, config in self.configs.items()}
@@ -86,6 +91,7 @@ class Comparison:
     def rank(self) -> Ranking:
         """Try every head on every choice of sources. No test image is looked at."""
         first = self.trials[BASELINE][0].outcome()
+        self.kept.discard()  # All the features are stored by now.
         candidates = [candidate for head in self.trials for candidate in self._candidates(head)]
         return Ranking(candidates, np.array(first["labels"]), np.array(first["groups"]))
 
@@ -123,7 +129,7 @@ class Comparison:
             choices.append(("last",))
             if head == BASELINE and "token" in offered:
                 choices.append(("token",))
-        return Trials(config, self.data, list(dict.fromkeys(choices)))
+        return Trials(config, self.data, list(dict.fromkeys(choices)), self.kept)
 
     def _candidates(self, head: str) -> Iterator[Candidate]:
         outcomes = [trials.outcome() for trials in self.trials[head]]

@@ -14,6 +14,7 @@ from spdlib.training.features import FeatureCache
 from spdlib.training.machine import set_up
 from spdlib.training.probing import Probing
 from spdlib.training.setting import Setting
+from spdlib.training.views import KeptViews
 
 
 class Trials:
@@ -23,10 +24,14 @@ class Trials:
     """
 
     def __init__(
-        self, config: RunConfig, dataset: Dataset, choices: Sequence[tuple[str, ...]]
+        self,
+        config: RunConfig,
+        dataset: Dataset,
+        choices: Sequence[tuple[str, ...]],
+        kept: KeptViews,
     ) -> None:
         config, machine = config.resolved(), set_up(config)
-        self.choices, self.cache = choices, FeatureCache(config, machine)
+        self.choices, self.cache = choices, FeatureCache(config, machine, kept)
         self.setting = Setting(config, dataset, machine, self.cache.description)
         self.setting.check(self.cache)
         name = f"{run_id(config, dataset)}-{len(choices)}.json"

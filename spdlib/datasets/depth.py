@@ -31,9 +31,9 @@ def span_of(values: np.ndarray) -> Span:
     if not values.size:
         raise ValueError("none of its values is a number")
     high = float(values.max())
-    stuck = np.count_nonzero(values > high / 16)
-    if 0 < stuck <= min(4 + values.size // 10_000, values.size // 100):
-        high = float(values[values <= high / 16].max())
+    bright = values > (high / 16 if kind == "float" else int(high) // 16)
+    if 0 < np.count_nonzero(bright) <= min(4 + values.size // 10_000, values.size // 100):
+        high = float(values[~bright].max())
     return Span(kind, float(values.min()), high)
 
 
@@ -54,9 +54,14 @@ def find_decoding(spans: Iterable[Span]) -> Decoding | None:
     return decoding or None
 
 
+def black_and_white(kind: str, decoding: Decoding | None) -> list[float]:
+    """The levels that a dataset gives to values of this kind."""
+    return (USUAL | (decoding or {}))[kind]
+
+
 def levels_for(span: Span, decoding: Decoding | None) -> list[float]:
     """Black and white for an image. Values a little beyond them are clipped, but not far beyond."""
-    black, white = (USUAL | (decoding or {}))[span.kind]
+    black, white = black_and_white(span.kind, decoding)
     width = white - black
     lowest = 0 if span.kind == "integer" and black == 0 else black - width / 4
     if span.low < lowest or span.high > white + width:
@@ -80,5 +85,13 @@ def to_8_bits(values: np.ndarray, levels: list[float]) -> np.ndarray:
     if values.dtype == np.uint16 and values.shape[-1] == 3 and levels == USUAL["integer"]:
         return (values >> 8).astype(np.uint8)  # as Pillow reads 16-bit colour
     black, white = levels
-    scaled = (values.astype(np.float32) - black) * (255 / ((white - black) or 1))
-    return np.rint(np.nan_to_num(scaled, copy=False).clip(0, 255)).astype(np.uint8)
+    result = np.empty(values.shape, np.uint8)
+    rows = max(1, 2**16 // values[0].size)  # So few stay in the processor's cache.
+    for start in range(0, len(values), rows):
+        scaled = values[start : start + rows].astype(np.float32)
+        scaled -= black
+        scaled *= 255 / ((white - black) or 1)
+        if values.dtype.kind == "f":
+            scaled[np.isnan(scaled)] = 0
+        result[start : start + rows] = np.rint(scaled.clip(0, 255, out=scaled), out=scaled)
+    return result

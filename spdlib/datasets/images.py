@@ -72,20 +72,34 @@ def read_picture(path: str | Path, min_side: int | None = None) -> Picture:
 
 def read_with_pillow(file: BinaryIO | Path, min_side: int | None = None) -> Picture:
     with _opened(file) as image:
-        # HEIF's draft is its embedded thumbnail, which is good enough only for the checks.
-        if min_side and (image.format != "HEIF" or min_side <= 64):
-            image.draft(None, (min_side, min_side))
+        is_draft = _draft(image, min_side)
         image.load()
         is_stack = image.format == "TIFF" and getattr(image, "is_animated", False)
         with suppress(Exception):  # damaged EXIF data doesn't stop a viewer either
             ImageOps.exif_transpose(image, in_place=True)
-        picture = Picture(image, image.info.get("icc_profile"), is_stack)
+        picture = Picture(image, image.info.get("icc_profile"), is_stack, is_draft=is_draft)
         if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
             values = np.asarray(image)
             picture.pixels = values[..., None]
             if "transparency" in image.info:
                 picture.alpha = np.uint8(255) * (values != image.info["transparency"])
         return picture
+
+
+def would_read_the_same(path: Path, min_side: int, picture: Picture) -> bool:
+    """Whether `read_picture(path, min_side)` gives `picture`, which was read from that file."""
+    if not (picture.is_draft and isinstance(picture.pixels, Image.Image)):
+        return not picture.is_draft
+    with _opened(path) as image:
+        return _draft(image, min_side) and sorted(image.size) == sorted(picture.pixels.size)
+
+
+def _draft(image: Image.Image, min_side: int | None) -> bool:
+    """Ask the decoder for the least size that keeps `min_side`, and tell whether it has a choice."""
+    # HEIF's draft is its embedded thumbnail, which is good enough only for the checks.
+    if not min_side or (image.format == "HEIF" and min_side > 64):
+        return False
+    return image.draft(None, (min_side, min_side)) is not None
 
 
 def _opened(file: BinaryIO | Path) -> Image.Image:
@@ -102,10 +116,12 @@ def _read_tiff(file: BinaryIO) -> Picture:
     if picture := read_tiff(file):
         return picture
     try:
+        with _opened(file) as image:
+            is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
         picture = read_with_pillow(file)
     except UnidentifiedImageError:
         raise ValueError("we can't convert this TIFF's colour space; save it as RGB") from None
-    picture.is_unusual = True
+    picture.is_unusual = is_turned
     return picture
 
 

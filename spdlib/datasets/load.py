@@ -14,7 +14,7 @@ from spdlib.datasets.index import Dataset
 from spdlib.datasets.locate import has_official_layout, locate
 from spdlib.datasets.own import LAYOUTS, read_own
 from spdlib.datasets.splits import hold_out, select_classes
-from spdlib.datasets.survey import survey
+from spdlib.datasets.survey import any_decoded_anew, survey
 
 TEST_SHARE = 0.2
 
@@ -124,8 +124,7 @@ def _load_own(root: Path, labels_from: str | int | None, test_split: str | int |
 
 def _with_decoding(dataset: Dataset) -> Dataset:
     """Note how a user's images are to be decoded. The training images alone set the levels."""
-    paths = dataset.images.paths
-    findings = dict(zip(paths, survey(dataset.root, paths), strict=True))
-    spans = [span for path in dataset.train.paths if (span := findings[path].span)]
-    anew = any(findings[path].decoded_anew for path in (dataset.train + dataset.test).paths)
+    findings = survey(dataset.root, dataset.images.paths)
+    spans = [found.span for found in findings[: len(dataset.train)] if found.span]
+    anew = any_decoded_anew(dataset.root, (dataset.train + dataset.test).paths)
     return replace(dataset, decoding=find_decoding(spans), decoded_anew=anew)

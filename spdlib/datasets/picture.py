@@ -23,6 +23,8 @@ class Picture:
     is_stack: bool = False
     #: Whether this is a kind of TIFF that Pillow may read differently.
     is_unusual: bool = False
+    #: Whether the decoder could choose a size, as those of JPEG and HEIC can.
+    is_draft: bool = False
 
     # These describe an array.
     alpha: np.ndarray | None = None  # (height, width), from 0 to 255
@@ -38,8 +40,11 @@ class Picture:
             return None
         return span_of(self.pixels)
 
-    def show(self, levels: list[float] | None = None) -> Image.Image:
-        """The image in sRGB, on white. If it has a `span`, `levels` are its black and white."""
+    def show(self, levels: list[float] | None = None, *, keep_grey: bool = False) -> Image.Image:
+        """The image in sRGB, on white. If it has a `span`, `levels` are its black and white.
+
+        With `keep_grey` an opaque grey image stays one channel, which is quicker to shrink.
+        """
         image = self.pixels
         if not isinstance(image, Image.Image):
             image = self._from_array(to_8_bits(image, levels) if levels else image)
@@ -53,7 +58,7 @@ class Picture:
             image = image.convert("RGB")
         if self.profile and (transform := _to_srgb(self.profile, image.mode)):
             image = transform.apply(image)
-        if image.mode != "RGB":
+        if image.mode != "RGB" and not (keep_grey and image.mode == "L" and alpha is None):
             image = image.convert("RGB")
         if alpha is not None:
             image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
@@ -66,7 +71,7 @@ class Picture:
             values = np.rint(values @ self.colours).clip(0, 255).astype(np.uint8)
         mode = "L" if values.shape[-1] == 1 else "RGB"
         if self.alpha is None:
-            image = Image.frombytes(mode, values.shape[1::-1], values.tobytes())
+            image = Image.frombytes(mode, values.shape[1::-1], np.ascontiguousarray(values))
         else:
             stored = mode + ("a" if self.premultiplied else "A")
             values = np.dstack([values, self.alpha])

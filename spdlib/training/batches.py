@@ -19,6 +19,7 @@ from spdlib.datasets import Split
 from spdlib.datasets.images import LabelledImages
 from spdlib.preprocessing import Preprocessing
 from spdlib.training.machine import Machine
+from spdlib.training.views import KeptViews
 
 Key = tuple[int, int]
 
@@ -74,6 +75,29 @@ class Images:
         if draw and not self.train:
             image = image.flip(-1)
         return image.permute(1, 2, 0), label
+
+
+class KeptImages(Images):
+    """Test views, taken from `kept` where it has them. `hashes` are those of the split's files."""
+
+    def __init__(
+        self,
+        root: Path,
+        split: Split,
+        preprocessing: Preprocessing,
+        hashes: list[str],
+        kept: KeptViews | None,
+    ) -> None:
+        super().__init__(root, split, preprocessing, train=False)
+        self.hashes, self.kept = hashes, kept
+
+    def __getitem__(self, key: Key) -> tuple[Tensor, int]:
+        index, draw = key
+        if self.kept and not draw:
+            view = self.kept.get(self.hashes[index], self.preprocessing.decoding)
+            if view is not None:
+                return view, int(self.images.labels[index])
+        return super().__getitem__(key)
 
 
 class Feed:

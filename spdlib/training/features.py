@@ -25,10 +25,11 @@ from spdlib.datasets import DATASETS, Dataset, Split
 from spdlib.heads import head_class
 from spdlib.preprocessing import Preprocessing
 from spdlib.store import digest, locked, replacing, write_json, write_tensors
-from spdlib.training.batches import Feed, Images, Key, scoring_batches
+from spdlib.training.batches import Feed, Images, KeptImages, Key, scoring_batches
 from spdlib.training.config import RunConfig
 from spdlib.training.identity import NUMERICS_VERSION
 from spdlib.training.machine import Machine
+from spdlib.training.views import KeptViews
 
 _BATCH_SIZE = 8  # It is fixed, so that the features don't depend on which run computed them.
 _SHARD_IMAGES = 1024  # A stopped extraction loses at most one shard.
@@ -110,10 +111,13 @@ class StoredFeatures:
 
 
 class FeatureCache:
-    """The cache of `config`'s backbone. The backbone is built only if something is missing."""
+    """The cache of `config`'s backbone. The backbone is built only if something is missing.
 
-    def __init__(self, config: RunConfig, machine: Machine) -> None:
-        self.config, self.machine = config, machine
+    `kept` has views of a probe's images, which then need no decoding.
+    """
+
+    def __init__(self, config: RunConfig, machine: Machine, kept: KeptViews | None = None) -> None:
+        self.config, self.machine, self.kept = config, machine, kept
         tag, self.size = config.backbone, config.recipe.image_size
         weights = "pretrained" if config.pretrained else config.seed
         key = digest([tag, weights, head_class(config.head).layers, NUMERICS_VERSION, "by image"])
@@ -146,10 +150,9 @@ class FeatureCache:
             for split, images in zip(splits, hashes, strict=True)
             for image, path in zip(images, split.paths, strict=True)
         }
-        pixels = [repr(DATASETS[dataset.name].view), preprocessing.min_side, dataset.decoding]
         views = []
         for mirrored in range(1 + mirror):
-            folder = self.folder / digest([*pixels, mirrored])
+            folder = self._view_folder(dataset, preprocessing, mirrored)
             shards = self._shards(folder, sources)
             if _missing(paths, shards):  # Only then must this wait for another run's extraction.
                 with locked(folder):
@@ -157,7 +160,7 @@ class FeatureCache:
                     missing = _missing(paths, shards)
                     split = Split([paths[image] for image in missing], [0] * len(missing))
                     if missing:
-                        images = Images(dataset.root, split, preprocessing, train=False)
+                        images = KeptImages(dataset.root, split, preprocessing, missing, self.kept)
                         self._extract(images, missing, shards, mirrored)
                 shards = self._shards(folder, sources)
             views.append(shards)
@@ -165,7 +168,17 @@ class FeatureCache:
             StoredFeatures(views, *pair, self.machine) for pair in zip(hashes, splits, strict=True)
         ]
 
+    def missing_bytes(
+        self, dataset: Dataset, preprocessing: Preprocessing, sources: Sequence[str]
+    ) -> int:
+        """The disk that those of the dataset's features will take which aren't stored yet."""
+        shards = self._shards(self._view_folder(dataset, preprocessing, 0), sources)
+        images = set(dataset.image_hashes(dataset.images))
+        return sum(s.bytes * len(images - s.places.keys()) for s in shards.values())
+
     def require_disk(self, size: int, purpose: str) -> None:
+        if self.kept and size > shutil.disk_usage(self.folder).free:
+            self.kept.discard()
         if size > (free := shutil.disk_usage(self.folder).free):
             raise OSError(
                 f"{purpose} need {size / 1e9:,.1f} GB in {self.folder}, which has "
@@ -176,6 +189,10 @@ class FeatureCache:
     def _backbone(self) -> Any:
         backbone: Any = build_backbone(self.config, outline(self.config.backbone).sources).eval()
         return backbone.to(self.machine.device, memory_format=torch.channels_last)
+
+    def _view_folder(self, dataset: Dataset, preprocessing: Preprocessing, mirrored: int) -> Path:
+        view = repr(DATASETS[dataset.name].view)
+        return self.folder / digest([view, preprocessing.min_side, dataset.decoding, mirrored])
 
     def _shards(self, folder: Path, sources: Sequence[str]) -> dict[str, _Shards]:
         return {name: _Shards(folder / name, self.description["shapes"][name]) for name in sources}

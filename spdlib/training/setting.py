@@ -11,7 +11,7 @@ import torch
 from spdlib.datasets import Dataset, Split
 from spdlib.heads import head_class
 from spdlib.model import build_head
-from spdlib.preprocessing import Preprocessing
+from spdlib.preprocessing import Preprocessing, probe_min_side
 from spdlib.probe import working_bytes
 from spdlib.store import read_result, read_spec
 from spdlib.training.config import RunConfig
@@ -42,8 +42,7 @@ class Setting:
             "mean": self.backbone["mean"],
             "std": self.backbone["std"],
             "decoding": self.dataset.decoding,
-            # With twice the pixels that are needed, decoding a JPEG small hardly shows.
-            "min_side": 2 * config.recipe.image_size if probe else None,
+            "min_side": probe_min_side(config.recipe.image_size) if probe else None,
             "reduction": "pca" if probe else "learned",
             "late_norm": True,
         }
