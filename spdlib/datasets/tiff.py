@@ -1,5 +1,6 @@
 """Read TIFF with tifffile, which knows how microscopes and scientific software lay it out."""
 
+import re
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
@@ -12,6 +13,9 @@ from spdlib.datasets.picture import MAX_PIXELS, TOO_LARGE, Picture
 
 _RAW = (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW)
 _INTENSITIES = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+# tifffile would say this of every file that `_alone` keeps from the others.
+_ON_PURPOSE = re.compile("MMStack (file name is invalid|series is missing files)")
+tifffile.logger().addFilter(lambda record: not _ON_PURPOSE.search(record.getMessage()))
 
 
 def read_tiff(file: BinaryIO) -> Picture | None:
@@ -19,8 +23,7 @@ def read_tiff(file: BinaryIO) -> Picture | None:
 
     Pillow gets bilevel scans and the colour spaces that it converts: palettes, CMYK, YCbCr, Lab.
     """
-    # An OME-TIFF may refer to other files, which would be no part of the image's hash.
-    with tifffile.TiffFile(file, _multifile=False) as tiff:
+    with _alone(file) as tiff:
         if not tiff.series:
             raise ValueError("it is a TIFF file without an image")
         if any(series.keyframe.photometric in _RAW for series in tiff.series):
@@ -48,6 +51,33 @@ def read_tiff(file: BinaryIO) -> Picture | None:
             and page.planarconfig == picture.orientation == 1
         )
         return picture
+
+
+def _alone(file: BinaryIO) -> tifffile.TiffFile:
+    """Open a file without the others of its acquisition, which are no part of the image's hash.
+
+    tifffile would join them into one series, and give every file the first one's pixels.
+    """
+    tiff = tifffile.TiffFile(file)
+    options: Any = {"is_ome": False} if _names_other_files(tiff) else {}
+    if tiff.is_mmstack:  # Micro-Manager's other files are found by this one's name.
+        options["name"] = "alone.tif"
+    if not options:
+        return tiff
+    tiff.close()
+    return tifffile.TiffFile(file, offset=0, **options)
+
+
+def _names_other_files(tiff: tifffile.TiffFile) -> bool:
+    """Whether OME's description places any plane in another file."""
+    try:
+        root = ElementTree.fromstring(tiff.ome_metadata or "")
+    except ElementTree.ParseError:
+        return False
+    places = root.findall(".//{*}TiffData/{*}UUID")
+    if own := root.get("UUID"):
+        return any(place.text != own for place in places)
+    return any(place.get("FileName", "").lower() != tiff.filename.lower() for place in places)
 
 
 def _first_frame(series: Any) -> np.ndarray:
@@ -114,8 +144,8 @@ def _channel_colours(tiff: tifffile.TiffFile, channels: int) -> np.ndarray:
     """The colours that ImageJ or OME give the channels, or else red, green and blue."""
     tables = (tiff.imagej_metadata or {}).get("LUTs", [])
     colours = np.reshape(tables, (-1, 3, 256))[..., -1].tolist()
-    if tiff.is_ome:
-        described = ElementTree.fromstring(tiff.ome_metadata or "").findall(".//{*}Channel")
+    if tiff.pages.first.is_ome:
+        described = ElementTree.fromstring(tiff.pages.first.description).findall(".//{*}Channel")
         rgba = [int(channel.get("Color", -1)) for channel in described[:channels]]
         colours = [[number >> shift & 255 for shift in (24, 16, 8)] for number in rgba]
     # Channels that share a colour, such as all grey, could not be told apart.
