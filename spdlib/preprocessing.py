@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from spdlib.datasets.depth import NEARLY_FLAT, is_nearly_flat
+from spdlib.datasets.depth import NEARLY_FLAT, TOO_FAINT, is_nearly_flat, is_too_faint
 from spdlib.datasets.images import naming_errors, read_picture, shown
 
 
@@ -23,6 +23,7 @@ class Preprocessing:
     def __init__(self, spec: Mapping[str, Any]) -> None:
         self.dataset, self.image_size = spec["dataset"], spec["image_size"]
         self.min_side, self.decoding = spec["min_side"], spec["decoding"]
+        self.least_ranges = spec.get("least_ranges")  # Runs of 0.2.0 and before have none.
         self.mean, self.std = tuple(spec["mean"]), tuple(spec["std"])
 
     def view(self, *, train: bool = False) -> Callable[[Image], Tensor]:
@@ -34,6 +35,9 @@ class Preprocessing:
         with naming_errors(path):
             picture = read_picture(path, self.min_side)
             image = shown(picture, self.decoding)
+            least = self.least_ranges
+            if least is not None and is_too_faint(picture.span, self.decoding, least):
+                raise ValueError(TOO_FAINT)
         if is_nearly_flat(picture.span, self.decoding):
             warnings.warn(f"{NEARLY_FLAT}: {path}", stacklevel=2)
         return self.view()(image)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_runs import result_of, write_images
+import torch
+from tiny_runs import result_of, weights_of, write_images
 
 import spdlib
 from spdlib import cli
 from spdlib.compare import Candidate, Comparison, Ranking
+from spdlib.training import RunConfig, probing, train
 from spdlib.training.probing import Probing
 
 STORED = Path(__file__).parent / "run_format_1"
@@ -66,6 +68,23 @@ def test_gap_gets_the_same_sources_and_the_run_is_the_ranked_one(compare, monkey
         assert result["held_out_loss"] == pytest.approx(candidate.loss)
     monkeypatch.delattr(Probing, "probe")  # A repeat solves nothing.
     assert compare().rank().verdict() == ranked.verdict()
+
+
+@pytest.mark.parametrize("head", ["isice", "cbp"])
+def test_the_winner_is_pooled_once_and_is_the_run_made_afresh(compare, tmp_path, monkeypatch, head):
+    started, searched = [], []
+    start, join = probing.start_branch, probing.join_bursts
+    monkeypatch.setattr(probing, "start_branch", lambda *a: started.append(a) or start(*a))
+    monkeypatch.setattr(probing, "join_bursts", lambda *a: searched.append(a) or join(*a))
+    comparison = compare(head, seeds=2)
+    ranked = comparison.rank()
+    count, chosen = len(started), {c.head: c for c in (ranked.baseline, ranked.winner)}
+    folders = [comparison.fit(candidate).folder for candidate in chosen.values()]
+    assert len(started) == count and len(searched) == 1
+    for folder in folders:
+        afresh = train(RunConfig(**result_of(folder)["config"] | {"runs_dir": tmp_path / "anew"}))
+        assert afresh.name == folder.name
+        torch.testing.assert_close(weights_of(afresh), weights_of(folder), rtol=0, atol=0)
 
 
 def test_the_test_labels_have_no_say(compare, tmp_path):

@@ -1,5 +1,6 @@
 """The files of microscopes, scanners, scientific software and phones."""
 
+import struct
 from dataclasses import replace
 
 import imagecodecs
@@ -8,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from spdlib.datasets import check_images, load_dataset
+from spdlib.datasets import check_images, load_dataset, survey
 from spdlib.datasets.images import LabelledImages, open_image
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -88,6 +89,42 @@ def test_what_has_no_colours_is_refused_with_the_cause(tmp_path, stored, options
         open_image(tmp_path / "a.tif")
 
 
+def test_an_ome_file_of_several_gives_its_own_pixels(tmp_path):
+    planes = "".join(
+        f'<TiffData FirstT="{t}" PlaneCount="1"><UUID FileName="{t}.tif">urn:{t}</UUID></TiffData>'
+        for t in range(2)
+    )
+    sizes = 'DimensionOrder="XYZCT" SizeX="32" SizeY="24" SizeZ="1" SizeC="1" SizeT="2"'
+    for t in range(2):
+        xml = f'<OME UUID="urn:{t}"><Image><Pixels {sizes}>{planes}</Pixels></Image></OME>'
+        tifffile.imwrite(tmp_path / f"{t}.tif", PLANES[t], description=xml, metadata=None)
+    assert np.array_equal(tifffile.imread(tmp_path / "1.tif"), PLANES[:2])
+    assert np.array_equal(open_image(tmp_path / "1.tif"), as_rgb(PLANES[1]))
+
+
+def write_micro_manager(file, pixels, position):
+    """One position of two: a header with a summary and an index, then a page and its pixels."""
+    summary = b'{"MicroManagerVersion": "2.0", "Frames": 1, "Positions": 2}'.ljust(60)
+    page, (height, width) = 128, pixels.shape
+    header = struct.pack("<2sH9I", b"II", 42, page, 54773648, 100, 0, 0, 0, 0, 2355492, 60)
+    index = struct.pack("<7I", 3453623, 1, 0, 0, 0, position, page)
+    tags = {256: width, 257: height, 258: 8, 262: 1, 273: page + 162, 279: pixels.size}
+    entries = [struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items()]
+    entries.append(struct.pack("<HHII", 51123, 2, len(summary), 40))
+    directory = (struct.pack("<H", len(entries)) + b"".join(entries)).ljust(162, b"\0")
+    file.write_bytes(header + summary + index + directory + pixels.tobytes())
+
+
+def test_each_position_of_micro_manager_gives_its_own_pixels(tmp_path, caplog):
+    files = [tmp_path / f"well_MMStack_Pos{position}.ome.tif" for position in range(2)]
+    for position, file in enumerate(files):
+        write_micro_manager(file, PLANES[position], position)
+    assert np.array_equal(tifffile.imread(files[1]), PLANES[:2])
+    caplog.clear()
+    assert np.array_equal(open_image(files[1]), as_rgb(PLANES[1]))
+    assert "missing" not in caplog.text
+
+
 def test_heic_is_upright(tmp_path):
     image, exif = Image.new("RGB", (64, 32), "white"), Image.Exif()
     image.paste("black", (0, 0, 32, 32))
@@ -146,6 +183,26 @@ def test_mixed_depths_are_named(tmp_path):
     (tmp_path / "test/a/full.tif").rename(tmp_path / "train/a/full.tif")
     with pytest.warns(UserWarning, match=r"depths may be mixed, of: train/a/0\.tif"):
         check_images(load_dataset("folder", tmp_path))
+
+
+def test_a_test_split_of_fewer_bits_is_refused_but_one_faint_image_is_not(tmp_path):
+    images = write_folder(tmp_path, lambda x: deep(x[..., 0]))
+    tifffile.imwrite(tmp_path / "test/a/0.tif", deep(images["test/a/0.tif"][..., 0], 12))
+    with pytest.warns(UserWarning, match=r"depths may be mixed, of: test/a/0\.tif$"):
+        check_images(load_dataset("folder", tmp_path))
+    for path in (path for path in images if path.startswith("test")):
+        tifffile.imwrite(tmp_path / path, deep(images[path][..., 0], 12))
+    with pytest.raises(ValueError, match=r"in test/a/0\.tif, .* bit depth seems to be lower"):
+        check_images(load_dataset("folder", tmp_path))
+
+
+def test_one_image_that_pillow_misreads_spares_the_others_a_comparison(tmp_path, monkeypatch):
+    images = write_folder(tmp_path, lambda x: np.moveaxis(x[::-1], -1, 0), **imagej("CYX"))
+    compared, differs = [], survey._pillow_differs
+    monkeypatch.setattr(survey, "_pillow_differs", lambda *a: compared.append(a) or differs(*a))
+    monkeypatch.setattr(survey.os, "cpu_count", lambda: 1)
+    assert load_dataset("folder", tmp_path).decoded_anew and len(compared) == 1
+    assert all(survey.any_decoded_anew(tmp_path, [path]) for path in images)
 
 
 def test_a_stack_is_named(tmp_path):

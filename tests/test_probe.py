@@ -115,7 +115,7 @@ def test_the_iterative_fit_learns_from_the_images_outside_its_sample(tmp_path, m
 def test_validation_images_are_judged_only_on_classes_in_the_sample(monkeypatch):
     monkeypatch.setattr(fit, "KERNEL_IMAGES", 50)
     train, val = Blobs(400, classes=20), Blobs(200, classes=20)
-    judged = val.labels[fit.judged_images(train, val)]
+    judged = val.labels[fit.judged_images(train.labels, val.labels)]
     assert len(judged) == 50
     assert judged.unique().equal(train.labels[fit.kernel_sample(train.labels)].unique())
 

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -218,8 +219,27 @@ def test_the_bit_depth_of_the_training_images_is_kept_for_predict(probe, images,
     _, model = assert_the_saved_model_is_the_solvers(probe(data_root=root))
     assert model.spec["decoding"] == {"integer": [0, 4095]}
     Image.fromarray(red // 2).save(tmp_path / "shallow.png")
+    of_8_bits = spdlib.load_model(train(probe()))
+    for trained in (model, of_8_bits):
+        with pytest.raises(ValueError, match=r"shallow\.png: .* bit depth seems to be lower"):
+            spdlib.predict(trained, tmp_path / "shallow.png")
+
+    Image.fromarray(np.sort(red) // 3).save(root / "train/a_red/empty_field.png")
+    with pytest.warns(UserWarning, match=r"bit depths may be mixed.*empty_field\.png"):
+        used_to_faint_ones = spdlib.load_model(train(probe(data_root=root)))
     with pytest.warns(UserWarning, match=r"bit depths may be mixed.*shallow\.png"):
-        spdlib.predict(model, tmp_path / "shallow.png")
+        spdlib.predict(used_to_faint_ones, tmp_path / "shallow.png")
+
+
+def test_the_disk_check_credits_only_this_datasets_features(probe, tmp_path, monkeypatch):
+    runs, other = tmp_path / "runs", write_images(tmp_path / "other", train=8, seed=7)
+    train(probe(runs_dir=runs))
+    size = sum(file.stat().st_size for file in runs.rglob("*.float16"))
+    monkeypatch.setattr(fit, "KERNEL_IMAGES", 12)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=size))
+    train(probe(runs_dir=runs, head="bcnn"))
+    with pytest.raises(OSError, match="the features and vectors need"):
+        train(probe(runs_dir=runs, head="bcnn", data_root=other))
 
 
 def test_writing_over_one_run_leaves_the_others(probe, tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from spdlib.backbone import outline, weight_tag
 from spdlib.compare.outcome import Outcome
@@ -18,6 +19,7 @@ from spdlib.heads import list_heads
 from spdlib.heads.options import Size, checked
 from spdlib.store import FROM_GRID
 from spdlib.training import RunConfig, train
+from spdlib.training.probing import Probing
 from spdlib.training.views import KeptViews
 
 SEEDS = 3
@@ -90,14 +92,23 @@ class Comparison:
 
     def rank(self) -> Ranking:
         """Try every head on every choice of sources. No test image is looked at."""
-        first = self.trials[BASELINE][0].outcome()
+        groups: dict[Path, Tensor] = {}
+        first = self.trials[BASELINE][0].outcome(groups)
         self.kept.discard()  # All the features are stored by now.
-        candidates = [candidate for head in self.trials for candidate in self._candidates(head)]
-        return Ranking(candidates, np.array(first["labels"]), np.array(first["groups"]))
+        candidates: list[Candidate] = []
+        for head in self.trials:
+            candidates = [*candidates, *self._candidates(head, groups)]
+            ranking = Ranking(candidates, np.array(first["labels"]), np.array(first["groups"]))
+            for beaten in self.trials.keys() - {BASELINE, ranking.winner.head}:
+                self.trials[beaten][0].probing = None
+        return ranking
 
     def fit(self, candidate: Candidate) -> Outcome:
         """Fit a candidate to all the training images, and score it on the test images."""
-        return _outcome(self._config(candidate), self.data, candidate.label)
+        config, trials = self._config(candidate), self.trials[candidate.head][0]
+        probing = trials.probing if config.seed == trials.setting.config.seed else None
+        trials.probing = None
+        return _outcome(config, self.data, candidate.label, probing)
 
     def fine_tune(self, candidate: Candidate) -> tuple[Outcome | None, str]:
         """The candidate after gradient steps through its backbone, and what those gained.
@@ -131,12 +142,16 @@ class Comparison:
                 choices.append(("token",))
         return Trials(config, self.data, list(dict.fromkeys(choices)), self.kept)
 
-    def _candidates(self, head: str) -> Iterator[Candidate]:
-        outcomes = [trials.outcome() for trials in self.trials[head]]
+    def _candidates(self, head: str, groups: dict[Path, Tensor]) -> Iterator[Candidate]:
+        outcomes = []
+        for seed, trials in enumerate(self.trials[head]):
+            outcomes.append(trials.outcome(groups))
+            if seed:  # A winner's run has the first seed.
+                trials.probing = None
         for number, sources in enumerate(self.trials[head][0].choices):
             seeds = [outcome["trials"][number] for outcome in outcomes]
-            hits = np.array([seed["guesses"] for seed in seeds]) == outcomes[0]["labels"]
-            loss = float(np.mean([seed["loss"] for seed in seeds]))
+            hits = np.array([trial["guesses"] for trial in seeds]) == outcomes[0]["labels"]
+            loss = float(np.mean([trial["loss"] for trial in seeds]))
             yield Candidate(head, sources, hits, loss, seeds[0]["penalty"], seeds[0]["features"])
 
     def _config(self, candidate: Candidate) -> RunConfig:
@@ -147,8 +162,10 @@ class Comparison:
         return RunConfig(**probe.model_dump() | changes)
 
 
-def _outcome(config: RunConfig, data: Dataset, label: str) -> Outcome:
-    folder = train(config, data)
+def _outcome(
+    config: RunConfig, data: Dataset, label: str, probing: Probing | None = None
+) -> Outcome:
+    folder = train(config, data, probing=probing)
     (folder / FROM_GRID).touch()  # The accuracy tables then leave this run to the comparison.
     return Outcome(folder, label, data)
 

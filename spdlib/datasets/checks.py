@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from itertools import combinations, groupby
 
 from spdlib.datasets.copies import near_copy_groups
-from spdlib.datasets.depth import NEARLY_FLAT, is_nearly_flat, levels_for
+from spdlib.datasets.depth import (
+    NEARLY_FLAT,
+    TOO_FAINT,
+    is_nearly_flat,
+    is_too_faint,
+    least_ranges,
+    levels_for,
+)
 from spdlib.datasets.files import some
 from spdlib.datasets.index import Dataset, Split
 from spdlib.datasets.survey import Finding, survey
@@ -31,6 +38,7 @@ def check_images(dataset: Dataset) -> None:
         lines += problems[:MOST_LISTED]
         if len(problems) > MOST_LISTED:
             lines.append(f"and {len(problems) - MOST_LISTED:,} more of this kind")
+    lines = lines or list(_faint_splits(dataset, findings))
     if lines:
         raise ValueError("\n- ".join([f"the data in {dataset.root} can't be used yet:", *lines]))
     tested = set(dataset.test.labels)
@@ -101,6 +109,17 @@ def _leaks(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
         for path in second.paths:
             if twin := twins.get(findings[path].content):
                 yield f"the same image is in both splits: {twin} and {path}; remove one"
+
+
+def _faint_splits(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
+    """One faint image may be an empty field of view, but most of a split is another bit depth."""
+    if dataset.name != "folder":
+        return
+    least = least_ranges(findings[path].span for path in dataset.train.paths)
+    for split in _splits(dataset)[1:]:
+        faint = [p for p in split.paths if is_too_faint(findings[p].span, dataset.decoding, least)]
+        if len(faint) > len(split) / 2:
+            yield f"in {some(faint)} {TOO_FAINT}"
 
 
 def _warn_of_copies(dataset: Dataset) -> None:

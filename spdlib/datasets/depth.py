@@ -14,6 +14,10 @@ from spdlib.datasets.index import Decoding
 
 USUAL: Decoding = {"integer": [0, 65535], "float": [0, 1]}
 NEARLY_FLAT = "under 16 grey levels remain, so the bit depths may be mixed, of"
+TOO_FAINT = (
+    "under 16 grey levels remain, far fewer than in any training image, so the bit depth seems to "
+    "be lower; save with the same range of values as the training images"
+)
 
 
 class Span(NamedTuple):
@@ -78,6 +82,22 @@ def is_nearly_flat(span: Span | None, decoding: Decoding | None) -> bool:
         return False
     black, white = levels_for(span, decoding)
     return 0 < span.high - span.low < (white - black) / 16
+
+
+def least_ranges(spans: Iterable[Span | None]) -> dict[str, float]:
+    """For each kind of value, the least range that an image uses. Blank images don't count."""
+    ranges = [(span.kind, span.high - span.low) for span in spans if span and span.high > span.low]
+    return dict(sorted(ranges, reverse=True))
+
+
+def is_too_faint(span: Span | None, decoding: Decoding | None, least: dict[str, float]) -> bool:
+    """Whether an image is nearly flat, and far more so than any whose `least_ranges` are given.
+
+    It was then most likely saved with fewer bits, and a model would see a blank.
+    """
+    if span is None or not is_nearly_flat(span, decoding):
+        return False
+    return span.high - span.low < least.get(span.kind, math.inf) / 2
 
 
 def to_8_bits(values: np.ndarray, levels: list[float]) -> np.ndarray:

@@ -95,7 +95,7 @@ def would_read_the_same(path: Path, min_side: int, picture: Picture) -> bool:
 
 
 def _draft(image: Image.Image, min_side: int | None) -> bool:
-    """Ask the decoder for the least size that keeps `min_side`, and tell whether it has a choice."""
+    """Ask the decoder for the least size that keeps `min_side`. False if it has no choice."""
     # HEIF's draft is its embedded thumbnail, which is good enough only for the checks.
     if not min_side or (image.format == "HEIF" and min_side > 64):
         return False

@@ -62,6 +62,8 @@ class Dataset:
     decoding: Decoding | None = None
     #: Whether any training or test image is of a kind that spdlib 0.1.0 decoded differently.
     decoded_anew: bool = False
+    #: `depth.least_ranges` of all the images, by which `predict` knows one of too few bits.
+    least_ranges: dict[str, float] = field(default_factory=dict)
 
     @property
     def images(self) -> Split:

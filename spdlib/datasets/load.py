@@ -7,7 +7,7 @@ from pathlib import Path
 
 from spdlib.datasets.catalog import OFFICIAL, PROTOCOLS, official_counts, record_of
 from spdlib.datasets.demo import write_demo
-from spdlib.datasets.depth import find_decoding
+from spdlib.datasets.depth import find_decoding, least_ranges
 from spdlib.datasets.files import normal
 from spdlib.datasets.folder import read_folders
 from spdlib.datasets.index import Dataset
@@ -127,4 +127,5 @@ def _with_decoding(dataset: Dataset) -> Dataset:
     findings = survey(dataset.root, dataset.images.paths)
     spans = [found.span for found in findings[: len(dataset.train)] if found.span]
     anew = any_decoded_anew(dataset.root, (dataset.train + dataset.test).paths)
-    return replace(dataset, decoding=find_decoding(spans), decoded_anew=anew)
+    least = least_ranges(found.span for found in findings)
+    return replace(dataset, decoding=find_decoding(spans), decoded_anew=anew, least_ranges=least)

@@ -11,14 +11,14 @@ from spdlib.backbone import create_backbone
 from spdlib.datasets import Dataset, official_counts
 from spdlib.datasets.record import Counts
 from spdlib.heads import create_head, head_class, head_settings
+from spdlib.probe import working_bytes
 from spdlib.training import RunConfig
+from spdlib.training.memory import step_bytes
 
 #: A head's forward pass, in d×d matrix products. An eigendecomposition costs about 15, and
 #: SICE's solver is taken to need 100 of them.
 PRODUCTS = {"gap": 0, "sice": 100 * 15}
 USUAL_PRODUCTS = 15
-#: The d×d matrices that a head keeps per image for its backward pass.
-KEPT = 20
 
 
 @dataclass(frozen=True)
@@ -74,20 +74,20 @@ def estimate(config: RunConfig, data: Dataset | None) -> Estimate:
     disk = 4 * (parameters + body.parameters)
     flops = 2 * (channels + d) * d * body.positions + 2 * features * classes
     flops += 2 * d**3 * PRODUCTS.get(config.head, USUAL_PRODUCTS)
-    kept = 4 * (channels * body.positions + features + d**2 * KEPT)
+    kept = 4 * channels * body.positions
     if config.fit == "probe":
         # One pass, then the kernel of all pairs of images and its eigendecomposition.
         solving = 2 * train * (train + test) * features + 2 * USUAL_PRODUCTS * train**3
-        memory = 4 * train * features + 24 * train**2
+        memory = working_bytes(train, features, classes)[0]
         return Estimate((train + test) * flops + solving, memory, disk)
     if not config.freeze_backbone:
         parameters += body.parameters
         flops += body.flops
         kept += (2 if config.amp else 4) * body.activations + 8 * body.indices
-    # A backward pass costs two forward ones. A weight has a gradient and AdamW's two moments.
+    # A backward pass costs two forward ones.
     return Estimate(
         flops=recipe.epochs * (3 * train + test) * flops,
-        bytes=4 * 4 * parameters + kept * recipe.batch_size / config.accumulation_steps,
+        bytes=step_bytes(parameters, features, recipe.batch_size / config.accumulation_steps, kept),
         disk=disk,
     )
 

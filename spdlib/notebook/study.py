@@ -16,9 +16,9 @@ from torch import Tensor
 from spdlib.backbone import outline
 from spdlib.grid import Block, Experiment, Grid, Method
 from spdlib.probe import Probe, Trial
-from spdlib.probe.fit import kernel_sample
+from spdlib.probe.fit import judged_images, kernel_sample
 from spdlib.probe.held_out import join_bursts
-from spdlib.probe.pooled import Pooled
+from spdlib.probe.pooled import Pooled, centre_and_scale
 from spdlib.report.names import dataset_label
 from spdlib.store import digest, locked, replacing
 from spdlib.training.features import FeatureCache
@@ -49,12 +49,11 @@ def fit_probe(parts: Sequence[Tensor], labels: Tensor, groups: Tensor) -> Fit:
     """
     pooled, means, scales = [], [], []
     unused: Any = None
-    for part in parts:
-        means.append(part.mean(0))
-        vectors = part - means[-1]
-        scale = vectors.norm(dim=1).square().mean().rsqrt()
+    for number, part in enumerate(parts):
+        vectors = part.clone()
+        mean, scale = centre_and_scale(vectors, f"part {number}")
+        means.append(mean)
         scales.append(scale.expand(part.shape[1]))
-        vectors *= scale
         pooled.append(Pooled("", unused, vectors, vectors @ vectors.T))
     examples: Any = SimpleNamespace(labels=labels)
     probe = Probe(pooled, examples, int(labels.max()) + 1, groups)
@@ -82,9 +81,7 @@ class Study:
 
         assert self.cell.data is not None
         train, test = (torch.tensor(s.labels) for s in (self.cell.data.train, self.cell.data.test))
-        self._train = kernel_sample(train)
-        known = torch.isin(test, train[self._train]).nonzero()[:, 0]
-        self._test = known[kernel_sample(test[known])]
+        self._train, self._test = kernel_sample(train), judged_images(train, test)
         self.train_labels, self.test_labels = train[self._train], test[self._test]
 
     def describe(self) -> str:
@@ -126,7 +123,7 @@ class Study:
     @torch.no_grad()
     def projected(self) -> Tensor:
         """The last stage on the probe's `dim` principal directions: (images, dim, positions)."""
-        projection = self._probing.head.branches["last"].projection
+        projection = self._probing.parts["last"].branch.projection
         return torch.cat([projection(x.float()).flatten(2) for x in self.features().split(16)])
 
     @cached_property

@@ -62,10 +62,11 @@ class Probe:
         self.device = parts[0].vectors.device
         self.groups, self.sample = groups, kernel_sample(train.labels)
         self.labels = train.labels[self.sample].to(self.device)
-        self.judged = judged_images(train, val)
+        self.judged = judged_images(train.labels, val.labels if val else None)
 
-    def best_trial(self, penalties: Sequence[float] = PENALTIES) -> Trial:
-        """The trial with the least loss."""
+    def best_trial(self, penalty: float | None = None) -> Trial:
+        """The trial of `penalty`, or without one the trial of `PENALTIES` with the least loss."""
+        penalties = PENALTIES if penalty is None else [penalty]
         return min(map(self._trial, penalties), key=lambda trial: trial.loss)
 
     def classifier(self, trial: Trial, scratch: Path) -> tuple[Tensor, Tensor]:
@@ -147,13 +148,16 @@ def kernel_sample(labels: Tensor) -> Tensor:
     return draw_sample(labels, KERNEL_IMAGES)
 
 
-def judged_images(train: Examples, val: Examples | None) -> Tensor:
-    """The indices of the held-out images of a trial, which are of the classes that it has seen."""
-    sample = kernel_sample(train.labels)
+def judged_images(train: Tensor, val: Tensor | None) -> Tensor:
+    """The indices of a trial's held-out images, given the labels of the two splits.
+
+    They index `val` if there is one, and are then only of the classes that the trial has seen.
+    """
+    sample = kernel_sample(train)
     if val is None:
         return sample
-    known = torch.isin(val.labels, train.labels[sample]).nonzero()[:, 0]
-    return known[kernel_sample(val.labels[known])]
+    known = torch.isin(val, train[sample]).nonzero()[:, 0]
+    return known[kernel_sample(val[known])]
 
 
 def _some_groups(groups: Tensor) -> Tensor:

@@ -47,14 +47,24 @@ def start_branch(source: str, branch: Branch, train: Examples, indices: Tensor) 
 
     standardise: Any = branch.eval().standardise
     vectors = pool(source, branch, train, indices)
-    standardise.mean.copy_(vectors.mean(0))
-    length = vectors.sub_(standardise.mean).norm(dim=1).square().mean().sqrt()
+    mean, scale = centre_and_scale(vectors, f"the source {source!r}")
+    standardise.mean.copy_(mean)
+    standardise.scale.copy_(scale)
+    return Pooled(source, branch, vectors, vectors @ vectors.T)
+
+
+def centre_and_scale(vectors: Tensor, origin: str) -> tuple[Tensor, Tensor]:
+    """Give `vectors` (images, features) mean 0 and mean square length 1, in place.
+
+    Returns the mean and the scale that did so. `origin` names the vectors in an error.
+    """
+    mean = vectors.mean(0)
+    length = vectors.sub_(mean).norm(dim=1).square().mean().sqrt()
     if not length > 1e-6:
         problem = "are all the same" if length.isfinite() else "are not finite"
-        raise ValueError(f"the training images' vectors from the source {source!r} {problem}")
-    standardise.scale.copy_(1 / length)
+        raise ValueError(f"the training images' vectors from {origin} {problem}")
     vectors /= length
-    return Pooled(source, branch, vectors, vectors @ vectors.T)
+    return mean, 1 / length
 
 
 def pool(source: str, branch: Branch, examples: Examples, indices: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torch import nn
 from spdlib.datasets import DATASETS, Dataset, check_images
 from spdlib.model import Model
 from spdlib.preprocessing import Preprocessing
-from spdlib.probe.fit import PENALTIES
 from spdlib.store import (
     is_finished,
     locked,
@@ -37,11 +36,14 @@ from spdlib.training.setting import Setting
 Fitted = tuple[Model, Scores, dict[str, Any]]
 
 
-def train(config: RunConfig, dataset: Dataset | None = None) -> Path:
+def train(
+    config: RunConfig, dataset: Dataset | None = None, *, probing: Probing | None = None
+) -> Path:
     """Fit and score one run, unless it is finished, and return its folder.
 
     A stopped run resumes after its last whole epoch. If another process is on the same run, this
     one waits for it. `dataset` is `config.load_dataset()`, for callers that have it already.
+    Likewise `probing` is this probe's started head, which may have further sources.
     """
     dataset = dataset or config.load_dataset()
     config = config.resolved()
@@ -58,7 +60,7 @@ def train(config: RunConfig, dataset: Dataset | None = None) -> Path:
     with locked(folder / "result.json") if machine.rank == 0 else nullcontext():
         # The first process decides for all, once it has the lock.
         if not machine.total(torch.tensor(int(machine.rank == 0 and is_finished(folder)))):
-            _run(config, dataset, machine, folder)
+            _run(config, dataset, machine, folder, probing)
     return folder
 
 
@@ -73,8 +75,10 @@ def _check_batches(config: RunConfig, dataset: Dataset, machine: Machine) -> Non
         raise ValueError(f"{machine.processes} processes need two training images each")
 
 
-def _run(config: RunConfig, dataset: Dataset, machine: Machine, folder: Path) -> None:
-    start = time.perf_counter()
+def _run(
+    config: RunConfig, dataset: Dataset, machine: Machine, folder: Path, probing: Probing | None
+) -> None:
+    start = time.perf_counter() - (probing.seconds if probing else 0)
     check_images(dataset)
     # Stored features can stand in for the backbone if it is as built, and its images don't vary.
     varied = config.augmentation or DATASETS[dataset.name].view.random_crop
@@ -95,7 +99,7 @@ def _run(config: RunConfig, dataset: Dataset, machine: Machine, folder: Path) ->
     setting.check(cache)
 
     if cache and config.fit == "probe":
-        model, scores, result = _probe(setting, cache, folder)
+        model, scores, result = _probe(setting, cache, probing or Probing(setting, cache), folder)
     else:
         model, scores, result = _descend(setting, cache, backbone, folder)
     timings = result["timings"]
@@ -105,19 +109,19 @@ def _run(config: RunConfig, dataset: Dataset, machine: Machine, folder: Path) ->
 
 
 @torch.no_grad()
-def _probe(setting: Setting, cache: FeatureCache, folder: Path) -> Fitted:
+def _probe(setting: Setting, cache: FeatureCache, probing: Probing, folder: Path) -> Fitted:
     config, dataset, machine = setting.config, setting.dataset, setting.machine
     sources = config.sources or ()
-    probing = Probing(setting, cache)
+    began = time.perf_counter() - probing.seconds
     _check_unedited(setting, folder)
     probe = probing.probe(sources)
-    trial = probe.best_trial([config.penalty] if config.penalty else PENALTIES)
-    model = Model(nn.Identity(), probing.head, len(dataset.classes)).to(machine.device)
+    trial = probe.best_trial(config.penalty)
+    model = Model(nn.Identity(), probing.head(sources), len(dataset.classes)).to(machine.device)
     weight, bias = probe.classifier(trial, cache.folder)
     model.classifier.load_state_dict({"weight": weight, "bias": bias})
     fitted = time.perf_counter()
     scores = score(model, Feed(probing.test, machine), machine, 16, mirror=False)
-    timings = {"train": fitted - probing.began, "test": time.perf_counter() - fitted}
+    timings = {"train": fitted - began, "test": time.perf_counter() - fitted}
     result = {
         "penalty": trial.penalty,
         "held_out_loss": trial.loss,

@@ -18,6 +18,7 @@ from spdlib.training.config import RunConfig
 from spdlib.training.features import FeatureCache, StoredFeatures
 from spdlib.training.identity import run_id
 from spdlib.training.machine import Machine
+from spdlib.training.memory import step_bytes
 
 #: What a probe's vectors and solver may take. With the libraries that is less than 8 GB.
 PROBE_MEMORY = 6e9
@@ -42,6 +43,7 @@ class Setting:
             "mean": self.backbone["mean"],
             "std": self.backbone["std"],
             "decoding": self.dataset.decoding,
+            "least_ranges": self.dataset.least_ranges,
             "min_side": probe_min_side(config.recipe.image_size) if probe else None,
             "reduction": "pca" if probe else "learned",
             "late_norm": True,
@@ -99,26 +101,21 @@ class Setting:
                 "than this run, so it may have seen the images that would be scored"
             )
 
-    def _feature_bytes(self, cache: FeatureCache) -> int:
-        """The disk that this run's features will take, beyond what the cache holds already."""
-        shapes = [self.backbone["shapes"][source] for source in self.config.sources or ()]
-        stored = sum(file.stat().st_size for file in cache.folder.rglob("*.float16"))
-        return max(0, 2 * len(self.dataset.images) * sum(map(math.prod, shapes)) - stored)
-
     def _check_room(self, cache: FeatureCache | None) -> None:
         config, classes = self.config, len(self.dataset.classes)
         features = self.new_head().out_features
+        memory: float
         if config.fit == "probe":
             assert cache is not None
             memory, scratch = working_bytes(len(self.dataset.train), features, classes)
             limit = PROBE_MEMORY
             if scratch:
-                cache.require_disk(scratch + self._feature_bytes(cache), "the features and vectors")
+                sources = list(dict.fromkeys(["last", *(config.sources or ())]))
+                missing = cache.missing_bytes(self.dataset, Preprocessing(self.spec), sources)
+                cache.require_disk(scratch + missing, "the features and vectors")
         else:
-            # Each of the classifier's weights has a gradient, two moments and the best epoch's
-            # copy, and a head keeps some twenty matrices per image for its backward pass.
             images = math.ceil(config.recipe.batch_size / config.accumulation_steps)
-            memory = 4 * features * (6 * classes + 40 * images // self.machine.processes)
+            memory = step_bytes((features + 1) * classes, features, images / self.machine.processes)
             limit = psutil.virtual_memory().total
             if self.machine.gpu:
                 limit = torch.cuda.get_device_properties(self.machine.device).total_memory
