@@ -1,6 +1,7 @@
 """Near-copies are found, and images that merely look alike are not taken for them."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,15 @@ from image_trees import write_classes
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.datasets import load_digits
 
-from spdlib.datasets import check_images, copies, load_dataset, near_copy_groups, survey
+from spdlib.datasets import (
+    check_images,
+    copies,
+    load_dataset,
+    near_copy_groups,
+    survey,
+    turned,
+    upright,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -18,6 +27,10 @@ CHANGES = {
     "mirrored": ImageOps.mirror,
     "darker": lambda image: ImageEnhance.Brightness(image).enhance(0.9),
     "trimmed": lambda image: ImageOps.crop(image, 2),
+    "cropped": lambda image: image.crop((8, 10, 88, 90)),
+    "tilted": lambda image: image.rotate(12, Image.Resampling.BILINEAR),
+    "turned, tilted and cropped": lambda image: ImageOps.crop(image.rotate(-97), 5),
+    **{way.name: partial(Image.Image.transpose, method=way) for way in Image.Transpose},
 }
 
 
@@ -65,6 +78,32 @@ def test_copies_across_the_users_split_or_classes_are_named(tmp_path):
         check_images(load_dataset("folder", tmp_path))
 
 
+@pytest.mark.parametrize("margin", [0, 24])
+def test_all_eight_symmetries_are_one_group_also_on_white(tmp_path, margin):
+    for number in range(12):
+        image = ImageOps.expand(photograph(number).resize((80, 60)), margin, "white")
+        save(image, tmp_path / f"{'ab'[number % 2]}/{number}/own.png")
+        for way in Image.Transpose:
+            save(image.transpose(way), tmp_path / f"{'ab'[number % 2]}/{number}/{way.name}.jpg")
+    dataset = load_dataset("folder", tmp_path, labels_from=1, test_split="seeded")
+    sources = [path.split("/")[1] for path in dataset.images.paths]
+    groups = near_copy_groups(dataset, dataset.images)
+    assert len(set(zip(groups, sources, strict=True))) == len(set(groups)) == 12
+
+
+def test_the_next_shot_of_a_scene_is_no_turned_copy():
+    scenes = [photograph(number).resize((120, 120)) for number in range(20)]
+    shots = [s.rotate(3 * n, translate=(6 * n, 0)) for s in scenes for n in range(2)]
+    assert pairs_among([ImageOps.crop(shot, 12) for shot in shots], 20) == []
+
+
+def test_parts_at_any_angle_on_a_belt_are_no_turned_copies():
+    part, generator = photograph(0).resize((160, 160)), np.random.default_rng(0)
+    shots = [ImageOps.crop(part.rotate(angle), 32) for angle in generator.uniform(0, 360, 80)]
+    small = np.stack([shot.resize((survey.SIDE,) * 2) for shot in shots])
+    assert turned.turned_pairs(small, np.full(80, 20)) == []
+
+
 def test_digits_are_no_copies():
     digits = [Image.fromarray(np.uint8(15 * digit)) for digit in load_digits().images]
     assert pairs_among(digits, 180) == []
@@ -86,9 +125,11 @@ def test_parts_under_a_fixed_camera_are_no_copies():
 
 
 def test_a_large_set_is_searched_in_blocks(monkeypatch):
-    monkeypatch.setattr(copies, "BLOCK", 64)
+    monkeypatch.setattr(upright, "BLOCK", 64)
+    monkeypatch.setattr(turned, "BLOCK", 64)
     images = [photograph(number) for number in range(600)]
-    images += [ImageOps.mirror(image).resize((50, 50)) for image in images[:100]]
+    images += [ImageOps.mirror(image).resize((50, 50)) for image in images[:50]]
+    images += [image.rotate(90).resize((50, 50)) for image in images[50:100]]
     assert sorted(pairs_among(images, 350)) == [(number, 600 + number) for number in range(100)]
 
 

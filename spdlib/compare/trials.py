@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spdlib.datasets import Dataset
-from spdlib.store import locked, write_json
+from spdlib.datasets import Dataset, near_copy_groups
+from spdlib.store import digest, locked, write_json
 from spdlib.training import RunConfig, run_id
 from spdlib.training.features import FeatureCache
 from spdlib.training.machine import set_up
@@ -38,7 +38,7 @@ class Trials:
         self.choices, self.cache = choices, FeatureCache(config, machine, kept)
         self.setting = Setting(config, dataset, machine, self.cache.description)
         self.setting.check(self.cache)
-        name = f"{run_id(config, dataset)}-{len(choices)}.json"
+        name = f"{run_id(config, dataset)}-{digest([choices, near_copy_groups(dataset)])}.json"
         self.path = config.runs_dir / "cache" / "trials" / name
         #: The started head and its vectors, which spare a run of this head the pooling.
         self.probing: Probing | None = None
