@@ -10,8 +10,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from spdlib.datasets.depth import NEARLY_FLAT, TOO_FAINT, is_nearly_flat, is_too_faint
-from spdlib.datasets.images import naming_errors, read_picture, shown
+from spdlib.datasets.depth import NEARLY_FLAT, TOO_FAINT, is_nearly_flat, is_too_faint, levels_for
+from spdlib.datasets.images import naming_errors, read_picture
+from spdlib.datasets.picture import Picture
 
 
 class Preprocessing:
@@ -27,20 +28,21 @@ class Preprocessing:
         self.mean, self.std = tuple(spec["mean"]), tuple(spec["std"])
 
     def view(self, *, train: bool = False) -> Callable[[Image], Tensor]:
-        """`view_of` this run's dataset and size."""
-        return view_of(self.dataset, self.image_size, train)
+        """A function from a decoded image to the bytes (3, size, size) that the network sees."""
+        return _view(self.dataset, self.image_size, train)
 
     def pixels(self, path: Path) -> Tensor:
         """The test view of an image file, as bytes."""
         with naming_errors(path):
             picture = read_picture(path, self.min_side)
-            image = shown(picture, self.decoding)
+            levels = levels_for(picture.span, self.decoding) if picture.span else None
+            pixels = view_for_scoring(picture, levels, self.dataset, self.image_size)
             least = self.least_ranges
             if least is not None and is_too_faint(picture.span, self.decoding, least):
                 raise ValueError(TOO_FAINT)
         if is_nearly_flat(picture.span, self.decoding):
             warnings.warn(f"{NEARLY_FLAT}: {path}", stacklevel=2)
-        return self.view()(image)
+        return pixels
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Bytes (..., 3, H, W) -> float32, on their device and in their memory layout."""
@@ -53,9 +55,16 @@ def probe_min_side(image_size: int) -> int:
     return 2 * image_size
 
 
+def view_for_scoring(
+    picture: Picture, levels: list[float] | None, dataset: str, image_size: int
+) -> Tensor:
+    """A picture's test view, as bytes (3, size, size). A grey one is resized as one channel."""
+    image = picture.show(levels, keep_grey=True)
+    return _view(dataset, image_size, False)(image).expand(3, -1, -1)
+
+
 @cache
-def view_of(dataset: str, image_size: int, train: bool) -> Callable[[Image], Tensor]:
-    """A function from a decoded image to the bytes (3, size, size) that the network sees."""
+def _view(dataset: str, image_size: int, train: bool) -> Callable[[Image], Tensor]:
     # torchvision takes a second to import, which listing runs should not cost.
     from torchvision.transforms import v2
 

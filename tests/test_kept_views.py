@@ -22,7 +22,7 @@ TURNED[0x0112] = 6
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 KINDS = {
     "colour.png": lambda x, file: Image.fromarray(x).save(file, icc_profile=PROFILE),
-    "grey.png": lambda x, file: Image.fromarray(x[..., 0]).save(file),
+    "grey.png": lambda x, file: Image.fromarray(x[..., 0]).resize((500, 300)).save(file),
     "clear.png": lambda x, file: Image.fromarray(np.dstack([x, x[..., 0]])).save(file),
     "palette.gif": lambda x, file: Image.fromarray(x).save(file, transparency=3),
     "large.jpg": lambda x, file: Image.fromarray(x).resize((1200, 900)).save(file, exif=TURNED),
@@ -63,10 +63,14 @@ def compare(tmp_path, monkeypatch):
         meanwhile(comparison)
         comparison.rank()
         data, way = comparison.data, Preprocessing(comparison.trials["gap"][0].setting.spec)
-        expected = torch.stack([way.pixels(data.root / path) for path in data.images.paths])
+        files = [data.root / path for path in data.images.paths]
+        counts = {name: count / 4 for name, count in decoded.items()}
+        opened = (images.open_image(file, way.min_side, way.decoding) for file in files)
+        expected = torch.stack([way.view()(image) for image in opened])
+        assert torch.stack([way.pixels(file) for file in files]).equal(expected)
         assert torch.cat(inputs).equal(way.normalise(expected))
         assert comparison.kept._file is None
-        return {name: count / 4 for name, count in decoded.items()}
+        return counts
 
     return run
 

@@ -68,12 +68,13 @@ PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Row]]] = {
     "step": step,
     "loop": loop,
     "compare": lambda options: compare.against_a_script(),
+    "checks": lambda options: compare.cost_of_checks(),
     "sweep": sweep,
     "masks": masks,
     "probe": lambda options: probe.growth(),
 }
 #: These take long, and run only when they are named.
-LONG_PARTS = ["sweep", "masks", "probe"]
+LONG_PARTS = ["checks", "sweep", "masks", "probe"]
 
 
 def main() -> None:

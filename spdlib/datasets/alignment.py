@@ -19,10 +19,11 @@ STEPS = 8
 _PIXELS = np.indices((SIDE, SIDE), np.float32).reshape(2, -1) - (SIDE - 1) / 2  # (2, SIDE²)
 _DISC = _PIXELS[:, np.hypot(*_PIXELS) < SIDE / 2 - 1.5]
 _RADII = np.arange(1.5, SIDE / 2 - 1.5, 1.25)
+COEFFICIENTS = len(_RADII) * HARMONICS
 
 
 def ring_spectra(detail: np.ndarray, zoom: float = 1) -> np.ndarray:
-    """(images, SIDE²) -> (images, rings · HARMONICS) complex coefficients, of unit length."""
+    """(images, SIDE²) -> (images, COEFFICIENTS), complex and of unit length."""
     spectra = (detail @ _RINGS[zoom]).view(np.complex64)
     return spectra / np.linalg.norm(spectra, axis=1, keepdims=True).clip(1e-6)
 

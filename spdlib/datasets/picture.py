@@ -71,7 +71,7 @@ class Picture:
             values = np.rint(values @ self.colours).clip(0, 255).astype(np.uint8)
         mode = "L" if values.shape[-1] == 1 else "RGB"
         if self.alpha is None:
-            image = Image.frombytes(mode, values.shape[1::-1], np.ascontiguousarray(values))
+            image = Image.fromarray(values[..., 0] if mode == "L" else values)
         else:
             stored = mode + ("a" if self.premultiplied else "A")
             values = np.dstack([values, self.alpha])

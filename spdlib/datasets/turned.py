@@ -43,11 +43,11 @@ def turned_pairs(thumbnails: np.ndarray, ranks: np.ndarray) -> list[tuple[int, i
 
 def _neighbours(thumbnails: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each image with its likeliest originals, as pairs (n, 2), and its ordinary neighbour."""
-    count, parts = len(thumbnails), []
-    for part in _batches(thumbnails):
-        detail = detail_of(grey_of(part))
-        parts.append(np.stack([np.abs(ring_spectra(detail, zoom)) for zoom in ZOOMS]))
-    rings = np.concatenate(parts, 1)  # (zooms, images, coefficients)
+    count = len(thumbnails)
+    rings = np.empty((len(ZOOMS), count, alignment.COEFFICIENTS), np.float32)
+    for rows in _batches(np.arange(count)):
+        detail = detail_of(grey_of(thumbnails[rows]))
+        rings[:, rows] = [np.abs(ring_spectra(detail, zoom)) for zoom in ZOOMS]
 
     ordinary, likeness = np.zeros(count, int), np.full(count, -np.inf)
     pairs, scores = [], []

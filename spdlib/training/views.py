@@ -19,7 +19,7 @@ from spdlib.datasets.depth import Span, black_and_white, find_decoding
 from spdlib.datasets.images import would_read_the_same
 from spdlib.datasets.index import Decoding
 from spdlib.datasets.picture import Picture
-from spdlib.preprocessing import probe_min_side, view_of
+from spdlib.preprocessing import probe_min_side, view_for_scoring
 
 #: The share of the free disk that the views may take. Images past it are decoded again.
 DISK_SHARE = 0.25
@@ -49,8 +49,10 @@ class KeptViews:
             if not self._has_room():
                 return
             levels = {span.kind: self._likely_levels(span)} if (span := picture.span) else {}
-            image = picture.show(next(iter(levels.values()), None))
-            view = view_of(self.dataset, size, False)(image).permute(1, 2, 0).contiguous().numpy()
+            pixels = view_for_scoring(
+                picture, next(iter(levels.values()), None), self.dataset, size
+            )
+            view = pixels.permute(1, 2, 0).contiguous().numpy()
             with self._lock:
                 assert self._file
                 offset = self._file.tell()
