@@ -141,7 +141,7 @@ def test_a_class_without_test_images_is_named(tmp_path):
     [
         (["train/a", "train/b", "val/a", "valid/a"], "both val/ and valid/"),
         (["val/a", "val/b", "test/b"], "no train split"),
-        (["val/a", "val/b"], "lies in a folder called val"),
+        (["val/a", "val/b"], "trained on, but it is called val"),
         (["train/a", "train/b", "test"], "test has no class folders"),
         (["."], "has no class folders"),
         (["a"], "At least two classes"),

@@ -1,5 +1,6 @@
 """A user's layout is read as they meant it, or the error says what is ambiguous."""
 
+import json
 import random
 import unicodedata
 import zipfile
@@ -29,11 +30,11 @@ def understood(dataset):
     return {p[-7:]: (label, role) for role in splits for p, label in splits[role].items()}
 
 
-def write_set(root, place, words=("train", "test")):
+def write_set(root, place, words=("train", "test"), trained=12):
     """Write the images to `place`, and return the fields of a table's row for each."""
     rows = []
-    for name, label, role in IMAGES:
-        row = {"name": name, "label": label, "role": words[role == "test"], "id": int(name[:3])}
+    for number, (name, label, _) in enumerate(IMAGES):
+        row = {"name": name, "label": label, "role": words[number >= trained], "id": number}
         row["batch"] = f"batch{row['id'] // 2 % 2}"
         row["path"] = place.format(**row)
         write_images(root, row["path"])
@@ -42,7 +43,7 @@ def write_set(root, place, words=("train", "test")):
 
 
 def write_table(file, header, row, rows):
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("\n".join([header, *(row.format(**r) for r in rows)]), encoding="utf-8")
 
 
@@ -157,9 +158,92 @@ def test_folders_or_lists_that_could_be_a_split_are_asked_about(tmp_path):
     write_table(listed / "oppi.txt", "", "{path}", rows[:12])
     write_table(listed / "koe.txt", "", "{path}", rows[12:])
     for root, name in [(flat, "koe"), (listed, "koe.txt")]:
-        with pytest.raises(ValueError, match=f"could be your split.*test_split={name}"):
+        with pytest.raises(ValueError, match=r"could be your split.*test_split=koe"):
             load(root)
         assert understood(load(root, test_split=name)) == TRUTH
+
+
+@pytest.mark.parametrize(
+    ("place", "words", "test_split"),
+    [
+        ("{role}/{name}", ("lernen", "pruefen"), "pruefen"),
+        ("{role}/{name}", ("0", "1"), "1"),
+        ("{role}/{name}", ("set1", "set2"), "set2"),
+        ("{role}_{name}", ("lernen", "pruefen"), "pruefen"),
+        ("{label}/{label}_{role}/{name}", ("lernen", "pruefen"), "pruefen"),
+        ("{label}/{role}{name}", ("", "test_"), "test"),
+    ],
+)
+def test_an_even_split_in_unknown_words_is_never_pooled(tmp_path, place, words, test_split):
+    rows = write_set(tmp_path, place, words, trained=8)
+    write_table(tmp_path / "labels.csv", "file,label", "{path},{label}", rows)
+    with pytest.raises(ValueError, match=r"could be your split.*test_split=seeded"):
+        load(tmp_path)
+    assert load(tmp_path, test_split=test_split).test.paths == sorted(r["path"] for r in rows[8:])
+
+
+@pytest.mark.parametrize(
+    "name", ["{role}_{number}", "{label}_{role}_{number}", "x_{role}_{number}"]
+)
+def test_a_class_called_train_does_not_hide_the_split_in_the_names(tmp_path, name):
+    for number, (label, role) in enumerate(product(["bus", "train"], ["train", "test"] * 2)):
+        write_images(tmp_path, f"{label}/{name.format(label=label, role=role, number=number)}.png")
+    assert [path[-5] for path in load(tmp_path).test.paths] == ["1", "3", "5", "7"]
+
+
+def test_folds_are_asked_about(tmp_path):
+    rows = [row | {"fold": row["id"] // 4} for row in write_set(tmp_path, "{name}")]
+    write_table(tmp_path / "labels.csv", "file,label,k", "{name},{label},{fold}", rows)
+    with pytest.raises(ValueError, match="test_split=k:3"):
+        load(tmp_path)
+    assert understood(load(tmp_path, test_split="k:3")) == TRUTH
+
+
+def test_one_list_of_some_images_is_asked_about(tmp_path):
+    write_table(tmp_path / "koe.txt", "", "{path}", write_set(tmp_path, "{label}/{name}")[12:])
+    with pytest.raises(ValueError, match=r"koe\.txt could be your split"):
+        load(tmp_path)
+    assert understood(load(tmp_path, test_split="koe")) == TRUTH
+
+
+def test_two_splits_that_disagree_are_asked_about(tmp_path):
+    rows = write_set(tmp_path, "{role}/{label}/{name}")
+    rows = [row | {"new": "test" if row["id"] < 4 else "train"} for row in rows]
+    write_table(tmp_path / "a.csv", "file,new", "{name},{new}", rows)
+    with pytest.raises(ValueError, match="trained on, but it is called test by the folders"):
+        load(tmp_path)
+    assert understood(load(tmp_path, test_split="1:test")) == TRUTH
+    assert understood(load(tmp_path, test_split="new:test"))["000.png"] == ("cat", "test")
+
+
+@pytest.mark.parametrize("second", ["{label}/{name}", "more/{label}/{name}"])
+def test_class_folders_are_recognised_at_different_depths(tmp_path, second):
+    write_set(tmp_path / "lernen", "{label}/{name}")
+    write_set(tmp_path / "pruefen", second)
+    with pytest.raises(ValueError, match="ambiguous"):
+        load(tmp_path)
+
+
+def test_a_file_that_names_the_images_may_be_the_split(tmp_path):
+    rows = write_set(tmp_path, "{label}/{name}")
+    (tmp_path / "jako.json").write_text(json.dumps({"koe": [row["path"] for row in rows[12:]]}))
+    with pytest.raises(ValueError, match=r"jako\.json .* test_split=seeded"):
+        load(tmp_path)
+
+
+def test_what_cannot_be_a_split_needs_no_parameter(tmp_path):
+    """Cameras' names, batches, patients, coarser classes, measurements, and a host's own files."""
+    rows = [row | {"patient": row["id"] % 6} for row in write_set(tmp_path, "{batch}/{name}")]
+    for row in rows:
+        new = f"{row['batch']}/{'IMG' if row['id'] < 12 else 'DSC'}_{row['name']}"
+        (tmp_path / row["path"]).rename(tmp_path / new)
+        row["path"] = new
+    header = "file,label,patient,kingdom,weight"
+    write_table(tmp_path / "a.csv", header, "{path},{label},p{patient},animal,0.{id}", rows)
+    write_table(tmp_path / "sample_submission.csv", "file,label", "{path},0", rows[:4])
+    write_table(tmp_path / "LICENSE.txt", "All are CC-BY", "{path} by Jo van der Berg", rows)
+    dataset = load(tmp_path)
+    assert (dataset.classes, len(dataset.images)) == (["cat", "dog"], 16)
 
 
 def test_a_split_in_a_format_that_we_do_not_read_is_not_replaced(tmp_path):
@@ -217,8 +301,8 @@ def test_what_a_table_leaves_out_is_named(tmp_path):
     [
         (["cat", "Cat"], "'Cat' .* and 'cat' .* differ only"),
         (["train/1", "train/2", "test/01", "test/2"], "'01' .* and '1' "),
-        (["cat", "dog", "test"], "lies in a folder called test"),
-        (["cat", "cat/test", "dog"], "lies in a folder called test"),
+        (["cat", "dog", "test"], "trained on, but it is called test"),
+        (["cat", "cat/test", "dog"], "trained on, but it is called test"),
         (["data/train/cat", "data/train/dog", "test/cat", "test/dog"], "test_split"),
         (["cat", "dog", "more/cat", "more/dog"], "ambiguous"),
         (["train/cat", "train/dog", "unsorted"], "ambiguous"),
@@ -272,34 +356,49 @@ def test_a_parameter_that_fits_nothing_is_refused(tmp_path, options):
 
 PLACES = ["", "{batch}/", "{label}/", "{role}/", "{role}/{label}/", "{label}/{role}/"]
 PLACES += ["{role}/{batch}/", "{role}/{batch}/{label}/", "{batch}/{role}/{label}/"]
-KNOWN_WORDS = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")]
+PLACES += ["{role}/images/{label}/", "{label}/{label}_{role}/", "{label}/{role}_", "{role}_"]
+WORDS = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")] * 2
+WORDS += [("oppi", "koe"), ("lernen", "pruefen"), ("обучение", "проверка"), ("train", "koe")]
+NUMBERED = [("0", "1"), ("set1", "set2")]
+
+
+def write_layout(root, place, draw):
+    """Put what `place` leaves unsaid in a column, in lists or in two tables. Return the truth."""
+    # The numbers in files' names, and in folders such as cat_1, count images or animals.
+    words = draw.choice(WORDS + NUMBERED * ("_" not in place))
+    trained = draw.choice([8, 12])
+    rows = write_set(root, draw.choice(["", "data/"]) + place + "{name}", words, trained)
+    names = ["{path}"] + ["{name}", "{id}"] * (not place.endswith("_"))
+    columns = {draw.choice(["file", "kuva"]): draw.choice(names)}
+    if "{label}" not in place or draw.random() < 0.5:
+        columns[draw.choice(["label", "laji"])] = "{label}"
+    split = draw.choice(["column", "tables", "lists"] + ["folders"] * 6 * ("{role}" in place))
+    if split == "column":
+        columns[draw.choice(["split", "osa"])] = "{role}"
+    headings, delimiter = draw.sample(list(columns), len(columns)), draw.choice(",;\t")
+    header, row = delimiter.join(headings), delimiter.join(map(columns.get, headings))
+    folder = root / draw.choice(["", "meta"])
+    for word, part in zip(words, (rows[:trained], rows[trained:]), strict=True):
+        if split == "tables":
+            write_table(folder / f"{word}.csv", header, row, part)
+        if split == "lists":
+            write_table(folder / f"{word}.txt", "", "{path}", part)
+    if split != "tables" and len(columns) > 1:
+        write_table(folder / "index.tsv", header, row, draw.sample(rows, len(rows)))
+    return {r["name"]: (r["label"], "test" if r["id"] >= trained else "train") for r in rows}
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_layout_gives_the_same_set_or_an_error(tmp_path, seed):
     draw, read = random.Random(seed), 0
-    for attempt, (place, wrapper) in enumerate(product(PLACES * 3, ["", "data/"])):
+    for attempt, place in enumerate(PLACES * 5):
         root = tmp_path / str(attempt)
-        in_folders = "{role}" in place
-        # Flat folders called 0 and 1 are batches, for all that anyone can tell.
-        unknown = [("oppi", "koe")] + [("0", "1")] * ("{label}" in place or not in_folders)
-        words = draw.choice(KNOWN_WORDS + unknown)
-        rows = write_set(root, wrapper + place + "{name}", words)
-        columns = {draw.choice(["file", "kuva"]): draw.choice(["{path}", "{name}", "{id}"])}
-        if "{label}" not in place or draw.random() < 0.5:
-            columns[draw.choice(["label", "laji"])] = "{label}"
-        if not in_folders or draw.random() < 0.3:
-            columns[draw.choice(["split", "osa"])] = "{role}"
-        if len(columns) > 1:
-            headings, delimiter = draw.sample(list(columns), len(columns)), draw.choice(",;\t")
-            row = delimiter.join(columns[heading] for heading in headings)
-            file = root / draw.choice(["index.csv", "meta/table.tsv"])
-            write_table(file, delimiter.join(headings), row, draw.sample(rows, len(rows)))
+        truth = write_layout(root, place, draw)
         try:
             dataset = load(root)
         except ValueError as error:
             assert "labels_from" in str(error) or "test_split" in str(error), root
         else:
-            assert understood(dataset) == TRUTH, (root, dataset.summary())
+            assert understood(dataset) == truth, (root, dataset.summary())
             read += 1
     assert read > 15

@@ -61,9 +61,15 @@ def test_spreadsheets_give_the_same_dataset(tmp_path, text):
         (CLEAN + "\né 0.png,007", "listed twice, in labels.csv, line 2 and labels.csv, line 8"),
         (CLEAN + "\nimages/x.png,na", "differ only in letter case"),
         (CLEAN + "\nimages/x.png,NA", "images/x.png does not exist"),
-        (sheet("file,class,category", "{path},{label},x"), "could be the label column"),
-        (sheet("a,b,c", "{path},{label},{label}"), r"\['b', 'c'\] could be the labels"),
-        (sheet("file,label,split", "{path},{label},1"), "line 2: split must be"),
+        (
+            sheet("file,class,category", "{path},{label},x"),
+            "labels_from=class.*labels_from=category",
+        ),
+        (sheet("a,b,c", "{path},{label},{label}"), "labels_from=b.*labels_from=c"),
+        (
+            sheet("file,label,split", "{path},{label},train") + "\nx.png,a,test\ny.png,a,",
+            "line 9: split",
+        ),
         ("file,label", "lists no images"),
     ],
 )

@@ -19,7 +19,8 @@ IMAGE = re.compile(
 # Every file but these counts as an image, so that an unknown format is reported and not dropped.
 NOT_IMAGE = re.compile(
     r"(README|LICEN[CS]E|NOTICE|COPYING|Makefile)|.*\.(txt|md|rtf|docx?|pdf|html?|log|ini|db"
-    r"|[ct]sv|xls[xm]?|ods|jsonl?|xml|ya?ml|xmp|aae|mat|np[yz]|py|ipynb|zip|tar|t?gz|mp4|mov|avi)",
+    r"|[ct]sv|xls[xm]?|ods|jsonl?|xml|ya?ml|xmp|aae|mat|np[yz]|pkl|parquet|py|ipynb|zip|tar|t?gz"
+    r"|mp4|mov|avi)",
     re.IGNORECASE,
 )
 
@@ -81,6 +82,10 @@ def scan(root: Path, start: str = "") -> Contents:
 
     visit(start, ())
     return contents
+
+
+def stem(path: str) -> str:
+    return path.rpartition("/")[2].rpartition(".")[0]
 
 
 def is_image(path: str) -> bool:

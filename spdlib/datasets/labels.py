@@ -1,113 +1,133 @@
-"""Take a user's labels from their tables, and stop where the labels are in doubt."""
+"""Choose the division that gives the labels, stop if it has a rival, and read it."""
 
-import os
 import re
 import unicodedata
+from collections import defaultdict
 from decimal import Decimal
-from pathlib import Path
 
-from spdlib.datasets.files import normal, some
-from spdlib.datasets.roles import SEEDED, roles_of
-from spdlib.datasets.table import Table
-
-_SETTLE = "Set labels_from to a column's heading, or to the class folders' level (1 is the top)"
+from spdlib.datasets.divisions import Division, by_column
+from spdlib.datasets.files import some
+from spdlib.datasets.roles import SEEDED, plain_role, roles_of
+from spdlib.datasets.table import Table, headed
 
 
-def find_label_columns(
-    tables: list[Table], heading: str | int | None, by_folders: dict[str, str]
-) -> list[Table]:
-    """Set the `label_column` of the tables that have labels, and return those tables.
-
-    `by_folders` has the labels that folders would give. Only a heading overrules them.
-    """
-    for table in tables:
-        if heading is None:
-            table.label_column = table.headed("label")
-        elif heading in table.headings:
-            table.label_column = table.headings.index(str(heading))
-    if all(table.label_column is None for table in tables):
-        if heading is not None:
-            columns = [name for table in tables for name in table.headings]
-            raise ValueError(f"labels_from={heading} is none of the tables' columns: {columns}")
-        for table in tables:
-            table.label_column = _column_by_values(table, by_folders)
-    return [table for table in tables if table.label_column is not None]
-
-
-def _column_by_values(table: Table, by_folders: dict[str, str]) -> int | None:
-    others = [column for column in table.other_columns if not roles_of(table.values(column))]
-    possible = [column for column in others if _repeats_as_classes_do(table.values(column))]
-    headings = [table.headings[column] for column in possible or others]
-    if not by_folders:
-        if len(headings) > 1:
-            raise ValueError(f"{table.name}: any of {headings} could be the labels. {_SETTLE}")
-        return next(iter(possible or others), None)
-    if possible and table.lists_most_images:
-        folders = [by_folders.get(path) for path in table.paths]
-        if not all(_sort_alike(table.values(column), folders) for column in possible):
-            raise ValueError(
-                f"the labels are ambiguous: they could be any of the columns {headings} of "
-                f"{table.name}, or the folders {some(sorted({*by_folders.values()}))}. {_SETTLE}"
-            )
-    return None
-
-
-def _repeats_as_classes_do(values: list[str]) -> bool:
-    """Numbers count only if they are small whole numbers, and so no measurements."""
-    distinct = set(values) - {""}
-    are_numbers = all(re.fullmatch(r"[-+\d.,]+", value) for value in distinct)
-    are_codes = all(value.isdecimal() and int(value) <= 2 * len(distinct) for value in distinct)
-    return 1 < len(distinct) <= len(values) / 2 and (are_codes or not are_numbers)
-
-
-def _sort_alike(first: list[str], second: list[str | None]) -> bool:
-    return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))
-
-
-def labels_from_tables(tables: list[Table], test_split: str | None) -> tuple[dict[str, str], str]:
-    """Each listed image's label, and words for where the labels came from."""
-    names, titles = some([table.name for table in tables]), {table.title for table in tables}
-    if tables[1:] and test_split is None and roles_of(titles).keys() != titles:
+def find_labels(
+    tables: list[Table],
+    columns: list[Division],
+    levels: list[Division],
+    labels_from: str | int | None,
+    test_split: str | None,
+) -> Division | None:
+    """The column headed "label" or the like, or else the only division that could be classes."""
+    if labels_from is not None:
+        keys = {division.key: division for division in columns + levels}
+        if labels_from not in keys:
+            raise ValueError(f"labels_from={labels_from} is no column or level among {[*keys]}")
+        return keys[labels_from]
+    choices = [found for table in tables if (found := headed("label", table.columns))]
+    if any(found[1:] for found in choices):
+        rivals = [by_column([column]) for found in choices for column in found]
+    elif choices:
+        rivals = [by_column([found[0] for found in choices])]
+        _refuse_contradiction(rivals[0], [level for level in levels if not level.roles()])
+    else:
+        folders = _class_folders(levels, test_split)
+        classes = folders[0].values() if folders else {}
+        columns = [c for c in columns if c.repeats and not (c.roles(test_split) or c.roles())]
+        rivals = [column for column in columns if _sorts_otherwise(column, classes)] + folders
+    if rivals[1:]:
+        readings = (f"{d.source}, with {some([*d.parts], 4)} (labels_from={d.key})" for d in rivals)
         raise ValueError(
-            f"there are several tables of labels: {names}. Give one of them as data_root, or set "
-            f"test_split to the one that lists the test images, or to {SEEDED} to pool them"
+            f"the labels are ambiguous. They could be {'; or '.join(readings)}. Set labels_from to "
+            "one of them. If one of them marks your test images, set test_split to that name"
+        )
+    return rivals[0] if rivals else None
+
+
+def _refuse_contradiction(column: Division, levels: list[Division]) -> None:
+    labels = column.values()
+    for level in levels:
+        for name in (name for name in level.parts if name in column.parts):
+            if path := next((p for p in level.parts[name] if labels.get(p, name) != name), None):
+                raise ValueError(
+                    f"the labels are ambiguous: {column.source} calls {path} {labels[path]!r}, but "
+                    f"it lies in the folder of another class. Set labels_from={column.key} for the "
+                    f"table, or labels_from={level.key} for the folders"
+                )
+
+
+def _sorts_otherwise(column: Division, classes: dict[str, str]) -> bool:
+    """Whether a column has several values, which aren't just other names for the classes."""
+    held = list(column.held(classes).values())
+    is_alike = all(len(names) == 1 for names in held) and len(set().union(*held)) == len(held)
+    return len(column.parts.keys() - {""}) > 1 and not is_alike
+
+
+def _class_folders(levels: list[Division], test_split: str | None) -> list[Division]:
+    """The first level at which the training images part ways, and its rivals further down."""
+    split, roles = _split_level(levels, test_split)
+    training = {path for path in roles if roles[path] == "train"}
+    is_pooled = not roles or test_split == SEEDED
+    used = [level if is_pooled else level.among(roles) for level in levels if level is not split]
+    used = [level for level in used if not level.roles()]
+    while used and len((used[0].among(training) if training else used[0]).parts) < 2:
+        del used[0]
+    if not used:
+        return []
+    # A rival's names recur in several classes, as in siteA/{cat,dog} beside siteB/cat or cat/,
+    # or they lie in a class such as "train".
+    classes = used[0].values()
+    owners: dict[str, set[str]] = defaultdict(set)
+    for level in used:
+        for name, held in level.held(classes).items():
+            owners[name.casefold()] |= held
+    shared = {name for name, held in owners.items() if len(held) > 1 or plain_role(min(held))}
+    rivals = [d for d in used[1:] if len(d.parts) > 1 and shared & {*map(str.casefold, d.parts)}]
+    return [level for level in levels if level.key == used[0].key] + rivals
+
+
+def _split_level(
+    levels: list[Division], test_split: str | None
+) -> tuple[Division | None, dict[str, str]]:
+    """The first level that is named as a split, and its images' roles."""
+    for level in levels:
+        if roles := level.image_roles(test_split) or level.image_roles():
+            return level, roles
+    return None, {}
+
+
+def folder_labels(
+    level: Division, images: list[str], levels: list[Division], test_split: str | None
+) -> dict[str, str]:
+    """The label of each image that lies in a class folder, in the order of `images`."""
+    labels = level.values()
+    roles = _split_level([other for other in levels if other is not level], test_split)[1]
+    if test_split != SEEDED and (bare := {*roles.values()} - {*map(roles.get, labels)}):
+        raise ValueError(
+            f"the split {min(bare)} has no class folders. Sort it into classes, or set test_split "
+            f"to another folder, or to {SEEDED} to split the images that have labels"
+        )
+    return {path: labels[path] for path in images if path in labels}
+
+
+def table_labels(division: Division, test_split: str | None) -> dict[str, str]:
+    """Each listed image's label, by path, so that sorting a sheet doesn't make another dataset."""
+    titles = {table.title for table in division.tables}
+    if division.tables[1:] and test_split is None and roles_of(titles).keys() != titles:
+        raise ValueError(
+            f"there are several tables of labels: {division.source}. Give one as data_root, or "
+            f"set test_split to the one that lists the test images, or to {SEEDED} to pool them"
         )
     labels: dict[str, str] = {}
     lines: dict[str, str] = {}
-    for table in tables:
-        for row, path, label in zip(table.rows, table.paths, table.labels(), strict=True):
+    for column in division.columns:
+        table = column.table
+        for row, path, label in zip(table.rows, table.paths, column.filled("label"), strict=True):
             if path in lines:
                 raise ValueError(f"{path} is listed twice, in {lines[path]} and {table.where(row)}")
             labels[path], lines[path] = label, table.where(row)
     check_spelling({label: lines[path] for path, label in reversed(labels.items())})
-    heading = tables[0].headings[tables[0].label_column or 0]
-    # Sorted by path, so that sorting the sheet doesn't make another dataset.
-    return dict(sorted(labels.items())), f"the column {heading!r} of {names}"
-
-
-def refuse_contradiction(labels: dict[str, str], source: str) -> None:
-    """Stop if a table gives an image one class and it lies in the folder of another."""
-    classes = set(labels.values())
-    for path, label in labels.items():
-        folders = classes.intersection(normal(path).split("/")[:-1])
-        if folders and label not in folders:
-            raise ValueError(
-                f"the labels are ambiguous: {source} calls {path} {label!r}, but it lies in the "
-                f"folder of another class. {_SETTLE}"
-            )
-
-
-def refuse_passing_over(root: Path, files: list[str], classes: set[str]) -> None:
-    """Stop if a file called labels gave none, unless it just names the class folders."""
-    for file in (f for f in files if re.fullmatch(r"(label|annotation)s?\.\w+", f.lower())):
-        content = (root / file).read_bytes()
-        outside_paths = (re.escape(os.fsencode(name)) + rb"(?![/\\])" for name in classes)
-        if not all(re.search(pattern, content) for pattern in outside_paths):
-            raise ValueError(
-                f"{root / file} gives no labels: it needs to be a table with a row for each image, "
-                f"and the columns file and label. If the folders {some(sorted(classes))} are the "
-                "classes, set labels_from to their level (1 is the top)"
-            )
+    return dict(sorted(labels.items()))
 
 
 def check_spelling(places: dict[str, str]) -> None:

@@ -1,7 +1,10 @@
 """Read a user's own images, and account for every file.
 
-`labels.py` finds each image's class, and `given_split.py` its part of the user's split. Where two
-readings remain, both raise an error that names `labels_from` or `test_split`.
+Each column, each level of folders, the tables and the files' names divide the images into parts
+(`divisions.py`). The labels are the column headed "label", or else the only division that could be
+classes (`labels.py`), and the split is the division whose parts are named as one
+(`given_split.py`). If another division could be the labels, or could be the split when none is
+named, the run stops and asks for `labels_from` or `test_split`.
 """
 
 import re
@@ -10,13 +13,26 @@ from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
-from spdlib.datasets import folder, given_split, labels
-from spdlib.datasets.files import Contents, hidden_images, is_image, listing, normal, scan, some
+from spdlib.datasets.divisions import by_columns, by_folders, by_tables
+from spdlib.datasets.files import (
+    Contents,
+    hidden_images,
+    is_image,
+    listing,
+    normal,
+    scan,
+    some,
+    stem,
+)
+from spdlib.datasets.folder import assemble, split_folders
+from spdlib.datasets.given_split import find_split
 from spdlib.datasets.index import Dataset, Sample
+from spdlib.datasets.labels import check_spelling, find_labels, folder_labels, table_labels
 from spdlib.datasets.lookup import Lookup
-from spdlib.datasets.roles import plain_role
+from spdlib.datasets.roles import SEEDED, plain_role
 from spdlib.datasets.sheets import is_table
-from spdlib.datasets.table import Table, read_tables
+from spdlib.datasets.table import read_tables
+from spdlib.datasets.unread import refuse_unread_labels, refuse_unread_split
 
 LAYOUTS = (
     "one folder per class, either directly or inside train/ and val/ or test/, "
@@ -24,6 +40,8 @@ LAYOUTS = (
 )
 # Files such as README and notes.txt at the top of the folder, which need no warning.
 DOCUMENT = re.compile(r"[^/.]*(\.(txt|md|rtf|docx?|pdf|html?))?", re.IGNORECASE)
+# Files that list images, and give them neither labels nor a split.
+NO_DATA = re.compile(r"readme|licen[cs]e|sample.?submission", re.IGNORECASE)
 
 
 def read_own(source: Path, labels_from: str | int | None, test_split: str | None) -> Dataset:
@@ -33,46 +51,52 @@ def read_own(source: Path, labels_from: str | int | None, test_split: str | None
         raise FileNotFoundError(f"data_root {source} is no folder or table; expected {LAYOUTS}")
     root = source.parent if is_file else _unwrap(source)
     contents = scan(root)
-    tables = _tables(root, contents, source.name if is_file else None)
-    class_level = labels_from if isinstance(labels_from, int) else None
-    tree = folder.Tree(root, contents.images, class_level, test_split)
-
-    by_folders = {} if is_file else tree.labels()
-    labelled = [] if class_level else labels.find_label_columns(tables, labels_from, by_folders)
-    if labelled:
-        names, labelled_by = labels.labels_from_tables(labelled, test_split)
-        if labels_from is None and not is_file:
-            labels.refuse_contradiction(names, labelled_by)
-    elif by_folders:
-        tree.check_classes()
-        names, labelled_by = by_folders, f"the folders at level {tree.class_level}"
-    else:
-        raise _no_labels(root, contents)
-
-    split = given_split.find_split(root, names, tables, class_level, test_split)
-    parts: dict[str, list[Sample]] = defaultdict(list)
-    for path in (path for path in names if path in split.roles):
-        parts[split.roles[path]].append((path, names[path]))
-    classes = {names[path] for path in split.roles}
-
-    # What is left over may have been meant to give the labels or the split.
-    used = {*split.roles, *(table.file for table in labelled + split.tables)}
+    files = [source.name] if is_file else _data_files(contents)
+    if isinstance(labels_from, int) and test_split == SEEDED:
+        files = []  # the parameters leave nothing for them to say
+    lookup = Lookup(root, contents.images)
+    tables = [table for file in files if is_table(file) for table in read_tables(file, lookup)]
     lists = {table.file for table in tables}
-    files = [path for path in contents.others if path in lists or not DOCUMENT.fullmatch(path)]
-    if not labelled:
-        classes |= _empty_classes(contents.empty, list(split.roles), tree.class_level)
-        labels.check_spelling(dict.fromkeys(sorted(classes), f"a folder in {root}"))
-        if not class_level:
-            labels.refuse_passing_over(root, files, classes)
-    if test_split is None and not split.source and not is_file:
-        given_split.refuse_unread_lists(root, [path for path in files if path not in lists])
-        repeats_folders = labelled and all(names[path] in path.split("/") for path in names)
-        if repeats_folders and labels_from is None:
-            folder.Tree(root, list(names), None, None).check_classes()
 
-    skipped = contents.hidden + split.doubts + _unused(contents.images + files, used)
-    dataset = folder.assemble(root, dict(parts), classes, labelled_by, skipped)
-    return replace(dataset, protocol=f"{dataset.protocol}, from {split.source}")
+    columns, levels = by_columns(tables), [] if is_file else by_folders(contents.images)
+    chosen = find_labels(tables, columns, levels, labels_from, test_split)
+    if chosen is None:
+        raise _no_labels(root, contents)
+    if chosen.columns:
+        labels, taken = table_labels(chosen, test_split), {c.heading for c in chosen.columns}
+    else:
+        labels = folder_labels(chosen, contents.images, levels, test_split)
+        if labels_from is None:
+            refuse_unread_labels(root, files, set(chosen.parts))
+        taken = set()  # a folder that we only took for a class may yet be called test
+
+    others = [*(c for c in columns if c.repeats), by_tables(tables, labels), *by_folders(labels)]
+    others = [d.beside(labels) for d in others if d.key != labels_from and d.key not in taken]
+    roles, sources = find_split(others, labels, test_split)
+    if test_split is None and not sources:
+        refuse_unread_split(root, [file for file in files if file not in lists], contents.images)
+    if test_split is None and any(division.key == 1 for division in sources):
+        split_folders(root)  # refuses two folders of one role
+
+    parts: dict[str, list[Sample]] = defaultdict(list)
+    for path in (path for path in labels if path in roles):
+        parts[roles[path]].append((path, labels[path]))
+    classes = {labels[path] for path in roles}
+    if isinstance(chosen.key, int):
+        classes |= _empty_classes(contents.empty, list(roles), chosen.key)
+        check_spelling(dict.fromkeys(sorted(classes), f"a folder in {root}"))
+    used = {*roles, *(table.file for division in [chosen, *sources] for table in division.tables)}
+    named = [path for path in contents.others if path in lists or not DOCUMENT.fullmatch(path)]
+    skipped = contents.hidden + _unused(contents.images + named, used)
+    dataset = assemble(root, dict(parts), classes, chosen.source, skipped)
+    origin = " and ".join(division.source for division in sources)
+    return replace(dataset, protocol=f"{dataset.protocol}, from {origin}")
+
+
+def _data_files(contents: Contents) -> list[str]:
+    """The files that may give labels or a split. One named after an image is about that image."""
+    stems = set(map(stem, contents.images))
+    return [p for p in contents.others if stem(p) not in stems and not NO_DATA.match(stem(p))]
 
 
 def _unwrap(root: Path) -> Path:
@@ -85,23 +109,12 @@ def _unwrap(root: Path) -> Path:
     return _unwrap(root / folders[0]) if inner_folders or any(map(is_table, inner_files)) else root
 
 
-def _tables(root: Path, contents: Contents, only: str | None) -> list[Table]:
-    """The tables that list images. A file named after an image is about that one image."""
-
-    def stem(path: str) -> str:
-        return path.rpartition("/")[2].rpartition(".")[0]
-
-    lookup, stems = Lookup(root, contents.images), set(map(stem, contents.images))
-    files = [path for path in contents.others if is_table(path) and stem(path) not in stems]
-    return [table for file in ([only] if only else files) for table in read_tables(file, lookup)]
-
-
 def _no_labels(root: Path, contents: Contents) -> ValueError:
     found = ""
     if folders := sorted({path.rpartition("/")[0] or "." for path in contents.images}):
-        found += f" At least two classes are needed, and the images lie in {some(folders)}."
+        found += f" At least two classes must be trained on. The images lie in {some(folders)}."
     if tables := [path for path in contents.others if is_table(path)]:
-        found += f" {some(tables)} lists no images with labels."
+        found += f" {some(tables)} lists no images with labels that repeat."
     if contents.hidden:
         found += f" Not used: {some(contents.hidden)}."
     return ValueError(f"{root} has no class folders.{found} Expected {LAYOUTS}")

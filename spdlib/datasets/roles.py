@@ -1,7 +1,7 @@
-"""Tell from the names of folders, tables or a column's values which images are for testing.
+"""The words that tell which part of a split is for testing.
 
-These words are a convenience. Where they fail, the structure of the data makes the loader stop
-and ask for `test_split`.
+They are a convenience. Without them a split is still noticed by its structure, and the run stops
+to ask for `test_split`.
 """
 
 import re
@@ -10,15 +10,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
-from spdlib.datasets.files import normal
-
 WORDS = {
     "train": "train(ing|val)?|entrenamiento|entra[iî]nement|trein(o|amento)|训练集?|学習|訓練",
     "val": "val|valid(ate|ation|aci[oó]n|ação|ierung)?|dev|eval(uation)?|验证集?|検証",
     "test": "test(ing|e)?|holdout|prueba|测试集?|テスト",
 }
 FILLER = "set|split|data(set)?|images?|imgs?"
+ROLE = re.compile("|".join(f"(?P<{role}>({words})({FILLER})?)" for role, words in WORDS.items()))
 SEEDED = "seeded"  # the value of `test_split` that pools all the images
+# Names that say how images were stored or taken, and so aren't asked about.
+BATCH = re.compile(r"batch[\W_]*\d+", re.IGNORECASE)
+CAMERA = {"dji", "dsc", "dscf", "dscn", "gopr", "p", "photo", "pxl", "screenshot"}
 
 
 @lru_cache(maxsize=2**16)
@@ -27,9 +29,9 @@ def parse(name: str) -> tuple[str | None, tuple[str, ...]]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
     roles, others = set(), []
     for word in re.findall(r"[^\W\d_]+", spaced.lower()):
-        found = {role for role in WORDS if re.fullmatch(f"({WORDS[role]})({FILLER})?", word)}
-        roles |= found
-        if not found and not re.fullmatch(FILLER, word):
+        if found := ROLE.fullmatch(word):
+            roles.add(found.lastgroup)
+        elif not re.fullmatch(FILLER, word):
             others.append(word)
     return (roles.pop() if len(roles) == 1 else None), tuple(others)
 
@@ -46,19 +48,17 @@ def roles_of(names: Iterable[str], test_split: str | None = None) -> dict[str, s
     Names form a split if they differ in their role alone, as seg_train and seg_test do, and
     "train station" and "test tube" don't. With `test_split`, that name is the test part.
     """
-    names = set(names)
+    roles = {name: parse(name)[0] for name in names}
     if test_split is not None:
-        roles = {name: parse(name)[0] for name in names if normal(name) != test_split}
-        if len(roles) == len(names):
+        if test_split not in roles:
             return {}
+        del roles[test_split]
         unnamed = None if "train" in roles.values() else "train"
-        found = {name: role or unnamed for name, role in roles.items()}
-        kept = {name: role for name, role in found.items() if role and role != "test"}
-        return kept | dict.fromkeys(names - roles.keys(), "test")
+        kept = {name: role or unnamed for name, role in roles.items() if role != "test"}
+        return {name: role for name, role in kept.items() if role} | {test_split: "test"}
     families: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
-    for name in names:
-        role, others = parse(name)
+    for name, role in roles.items():
         if role:
-            families[others][name] = role
-    splits = [families[key] for key in sorted(families) if len(set(families[key].values())) > 1]
-    return splits[0] if splits else {}
+            families[parse(name)[1]][name] = role
+    splits = {words: parts for words, parts in families.items() if len({*parts.values()}) > 1}
+    return splits.get(()) or {name: parts[name] for parts in splits.values() for name in parts}
