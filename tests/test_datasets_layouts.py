@@ -242,6 +242,9 @@ def test_what_cannot_be_a_split_needs_no_parameter(tmp_path):
     write_table(tmp_path / "a.csv", header, "{path},{label},p{patient},animal,0.{id}", rows)
     write_table(tmp_path / "sample_submission.csv", "file,label", "{path},0", rows[:4])
     write_table(tmp_path / "LICENSE.txt", "All are CC-BY", "{path} by Jo van der Berg", rows)
+    (tmp_path / "notes.txt").write_text(
+        f"{rows[0]['path']} is dark\n{rows[1]['path']} is a bit dark"
+    )
     dataset = load(tmp_path)
     assert (dataset.classes, len(dataset.images)) == (["cat", "dog"], 16)
 

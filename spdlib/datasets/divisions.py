@@ -58,7 +58,7 @@ class Division:
         """Train, val or test for each part. Empty unless the parts are named as a split."""
         if test_split is None:
             return roles_of(self.parts)
-        titles = {table.file: table.title for table in self.tables}
+        titles = {normal(table.file): table.title for table in self.tables}
         return roles_of(self.parts, titles.get(test_split, test_split.removeprefix(f"{self.key}:")))
 
     def image_roles(self, test_split: str | None = None) -> dict[str, str]:

@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 class Sheet(NamedTuple):
-    """The non-empty rows. A `problem` matters only if the sheet turns out to be needed."""
+    """The non-empty rows. A `problem` matters only if the sheet turns out to list images."""
 
     name: str
     rows: list[Row]

@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from spdlib.datasets.files import has_image_suffix, some
+from spdlib.datasets.files import has_image_suffix, normal, some
 from spdlib.datasets.lookup import Lookup
 from spdlib.datasets.roles import parse
-from spdlib.datasets.sheets import Row, read_sheets
+from spdlib.datasets.sheets import Row, Sheet, read_sheets
 
 # Headings, in lower case without punctuation, for what a column's values leave open.
 HEADINGS = {
@@ -79,7 +79,7 @@ def _plain(heading: str) -> str:
 
 
 def read_tables(file: str, lookup: Lookup) -> list[Table]:
-    """The sheets of a file that list images. Their values show which column names the images."""
+    """The sheets of a file that list images."""
 
     @cache
     def find(cell: str) -> list[str]:
@@ -89,51 +89,66 @@ def read_tables(file: str, lookup: Lookup) -> list[Table]:
         """One point if the cell looks like an image's name, and one if it leads to an image."""
         return has_image_suffix(cell) + bool(find(cell))
 
-    tables, sheets = [], []
-    for sheet, rows, problem in read_sheets(lookup.root / file, fit):
-        names = defaultdict(set)
-        for place, cell in (pair for row in rows for pair in enumerate(row.cells) if fit(pair[1])):
-            names[place].add(cell)
-        if not names:
-            continue
-        most = max(map(len, names.values()))
-        places = [place for place in sorted(names) if len(names[place]) > most / 2]
-        # Numbers in any column may equal the names of images, so whole file names come first.
-        places = [place for place in places if any(map(has_image_suffix, names[place]))] or places
-        start = next(i for i, row in enumerate(rows) if names[places[0]] & set(row.cells))
-        headings, rows = _header_and_body(rows, start)
-        table = Table(file, sheet, rows)
-        columns = [
-            Column(table, heading, ["".join(row.cells[place : place + 1]) for row in rows])
-            for place, heading in enumerate(headings)
-        ]
-        candidates = [columns[place] for place in places if place < len(columns)] or columns
-        files, *rivals = headed("file", candidates) or candidates
-        table.columns = [column for column in columns if column is not files and any(column.cells)]
-        if not _lists_images(table, [cell for cell in files.cells if fit(cell)], lookup):
-            continue
-        if problem or rivals:
-            several = f"{table.name} has several columns of images; call one of them 'file'"
-            raise ValueError(problem or several)
-        for row in (row for row in rows if any(row.cells[len(headings) :])):
-            where = table.where(row)
-            raise ValueError(f"{where} has too many cells; put quotes around names with commas")
-        files.filled("file")
-        tables.append(table)
-        sheets.append(files.cells)
-    for table, cells in zip(tables, sheets, strict=True):
-        table.title = table.sheet if tables[1:] else file.rpartition(".")[0]
-        table.paths = [_image(table, r, c, find(c)) for r, c in zip(table.rows, cells, strict=True)]
-    return tables
+    tables = []
+    for sheet in read_sheets(lookup.root / file, fit):
+        if found := _table(file, sheet, fit, len(lookup.images)):
+            tables.append(found)
+    for table, files in tables:
+        table.title = table.sheet if tables[1:] else normal(file.rpartition(".")[0])
+        rows = zip(table.rows, files.cells, strict=True)
+        table.paths = [_image(table, row, cell, find(cell)) for row, cell in rows]
+    return [table for table, _ in tables]
 
 
-def _lists_images(table: Table, names: list[str], lookup: Lookup) -> bool:
+def _table(
+    file: str, sheet: Sheet, fit: Callable[[str], int], images: int
+) -> tuple[Table, Column] | None:
+    """A sheet as a table, and its column of files, which is known by its values."""
+    names = defaultdict(set)
+    for row in sheet.rows:
+        for place, cell in enumerate(row.cells):
+            if fit(cell):
+                names[place].add(cell)
+    if not names:
+        return None
+    most = max(map(len, names.values()))
+    places = [place for place in sorted(names) if len(names[place]) > most / 2]
+    # Numbers in any column may equal the names of images, so whole file names come first.
+    places = [place for place in places if any(map(has_image_suffix, names[place]))] or places
+    start = next(i for i, row in enumerate(sheet.rows) if names[places[0]] & set(row.cells))
+
+    headings, rows = _header_and_body(sheet.rows, start)
+    table = Table(file, sheet.name, rows)
+    columns = [
+        Column(table, heading, ["".join(row.cells[place : place + 1]) for row in rows])
+        for place, heading in enumerate(headings)
+    ]
+    candidates = [columns[place] for place in places if place < len(columns)] or columns
+    files, *rivals = headed("file", candidates) or candidates
+    table.columns = [column for column in columns if column is not files and any(column.cells)]
+    if not _lists_images(table, [cell for cell in files.cells if fit(cell)], images):
+        return None
+
+    if sheet.problem:
+        raise ValueError(sheet.problem)
+    if rivals:
+        raise ValueError(f"{table.name} has several columns of images; call one of them 'file'")
+    if long := next((row for row in rows if any(row.cells[len(headings) :])), None):
+        if file.lower().endswith(".txt") and len(rows) < images / 2:
+            return None  # sentences about a few images
+        where = table.where(long)
+        raise ValueError(f"{where} has too many cells; put quotes around names with commas")
+    files.filled("file")
+    return table, files
+
+
+def _lists_images(table: Table, names: list[str], images: int) -> bool:
     """Whether most rows name an image, or most images have a row, and the table can divide them.
 
     If no value repeats, a table of all the images divides nothing, and one of numbers is a list
     of classes, even if images have those names too.
     """
-    rows, images = len(table.rows), len(lookup.images)
+    rows = len(table.rows)
     repeats = any(len(set(column.cells)) < rows for column in table.columns)
     is_idle = rows >= images or (bool(table.columns) and all(map(str.isdecimal, names)))
     return len(names) > min(rows, images) / 2 and (repeats or not is_idle)
