@@ -112,6 +112,7 @@ def test_folders_that_hold_the_same_folders_are_ambiguous(tmp_path, place):
         ("{role}/{label}/{name}", "id,class", "{id},{label}"),
         ("images/{name}", "file,label,partition", "{name},{label},{role}"),
         ("images/{name}", "Teil;Art;Bild", "{role};{label};{name}"),
+        ("images/{name}", "file,label,group", "{name},{label},{label}_{role}."),
         ("{label}/{name}", "Bild,Teil", "{path},{role}"),
         ("{batch}/{name}", ",image_id,label,usage", "{id},{id},{label},{role}"),
     ],

@@ -123,7 +123,8 @@ def _without(label: str, name: str) -> str:
     word = rf"(?<![^\W_]){re.escape(label)}(?![^\W_])"
     if plain_role(label):  # in train_test_1 it is the class, and in train_1 it may be the split
         word = rf"^{word}(?=[\W_]+[^\W\d_])"
-    return re.sub(word, " ", name, flags=re.IGNORECASE).strip(" _-.")
+    rest, found = re.subn(word, " ", name, flags=re.IGNORECASE)
+    return rest.strip(" _-.") if found else name
 
 
 def _group(pairs: Iterable[tuple[str, str]]) -> Parts:

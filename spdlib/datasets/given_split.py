@@ -27,10 +27,10 @@ def find_split(
     sources = [division for division in named if division.tables] or named[:1]
     roles: dict[str, str] = {}
     for division in reversed(sources):
-        roles |= division.image_roles(test_split)
+        found = division.image_roles(test_split)
         if test_split is None:
-            for column in division.columns:
-                column.require(division.roles())
+            _refuse_rows_without_role(division, labels.keys() - found.keys())
+        roles |= found
     if not sources or (test_split and "train" not in roles.values()):
         roles = pooled | roles  # at most the test images were named
 
@@ -40,6 +40,18 @@ def find_split(
         for division in divisions + names:
             _refuse_possible_split(division, labels)
     return roles, sources
+
+
+def _refuse_rows_without_role(division: Division, left_out: set[str]) -> None:
+    """A folder beside train/ and test/ is just not used, but a cell such as "tset" is a mistake."""
+    for column in division.columns:
+        table = column.table
+        for row, path, value in zip(table.rows, table.paths, column.values, strict=True):
+            if path in left_out:
+                raise ValueError(
+                    f"{table.where(row)}: split must be train, val or test, got {value!r}. Or name "
+                    f"the test images' value, as in test_split={column.heading}:VALUE"
+                )
 
 
 def _refuse_training_on_held_out(

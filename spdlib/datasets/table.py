@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -57,15 +57,6 @@ class Column:
                 where = self.table.where(row)
                 raise ValueError(f"{where} has an unclosed quote or a line break in its {purpose}")
         return self.values
-
-    def require(self, roles: Container[str]) -> None:
-        """Stop at a row of a split's column that is in none of its parts."""
-        for row, value in zip(self.table.rows, self.values, strict=True):
-            if value not in roles:
-                raise ValueError(
-                    f"{self.table.where(row)}: split must be train, val or test, got {value!r}. Or "
-                    f"name the test images' value, as in test_split={self.heading}:VALUE"
-                )
 
 
 def headed(purpose: str, columns: list[Column]) -> list[Column]:
