@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from spdlib.functional import covariance as moments
+from spdlib.functional import differences
+from spdlib.functional.decomposition import decompose
 from spdlib.functional.derivatives import on_real_values
-from spdlib.functional.dtypes import at_least_float32, no_autocast
+from spdlib.functional.dtypes import at_least_float32, cast, no_autocast
 from spdlib.functional.products import precise
 from spdlib.functional.sice import sparse_inverse
-from spdlib.functional.spectral import Map, decompose, matrix_function
+from spdlib.functional.spectral import Map, matrix_function
 
 __all__ = [
     "covariance",
@@ -38,38 +40,43 @@ _ASYMMETRY = 1e-3
 
 def sqrtm(a: Tensor) -> Tensor:
     """A^½ for a positive semidefinite A."""
-    return _apply("sqrtm", a, _flat_at_zero(torch.sqrt), "positive semidefinite")
+    return _apply("sqrtm", a, "positive semidefinite", torch.sqrt, differences.of_sqrt)
 
 
 def inv_sqrtm(a: Tensor) -> Tensor:
     """A^−½ for a positive definite A."""
-    return _apply("inv_sqrtm", a, torch.rsqrt, "positive definite")
+    return _apply("inv_sqrtm", a, "positive definite", torch.rsqrt, differences.of_inv_sqrt)
 
 
 def logm(a: Tensor) -> Tensor:
     """The logarithm of a positive definite A."""
-    return _apply("logm", a, torch.log, "positive definite")
+    return _apply("logm", a, "positive definite", torch.log)
 
 
 def expm(a: Tensor) -> Tensor:
     """The exponential of a symmetric A."""
-    return _apply("expm", a, torch.exp, "symmetric")
+    return _apply("expm", a, "symmetric", torch.exp, partial(differences.of_smooth, torch.exp, 1))
 
 
 def powm(a: Tensor, power: float) -> Tensor:
     """A^power. A fractional power needs a positive semidefinite A, a negative one an inverse."""
     if not (isinstance(power, Real) and math.isfinite(power)):
         raise TypeError(f"powm's power must be a finite number, got {power!r}")
-    if power != int(power):
-        domain: Domain = "positive semidefinite" if power > 0 else "positive definite"
-        return _apply("powm", a, _flat_at_zero(lambda w: w**power), domain)
+
+    def fractional_power(w: Tensor) -> Tensor:
+        # The slope at 0 may be infinite. Taken as 0, it drops only changes that raise the rank.
+        return torch.where(w.real > 0, w**power, 0) if w.is_complex() else w**power
 
     def whole_power(w: Tensor) -> Tensor:
         # A complex power of a negative number would lose the step that gives its slope.
         sign = torch.where(w.real < 0, -1, 1)
         return (w * sign) ** power * sign ** int(power % 2)
 
-    return _apply("powm", a, whole_power, "symmetric" if power >= 0 else "invertible")
+    if power != int(power):
+        domain: Domain = "positive semidefinite" if power > 0 else "positive definite"
+        return _apply("powm", a, domain, fractional_power)
+    domain = "symmetric" if power >= 0 else "invertible"
+    return _apply("powm", a, domain, whole_power, partial(differences.of_any, whole_power))
 
 
 def covariance(x: Tensor) -> Tensor:
@@ -84,12 +91,11 @@ def covariance(x: Tensor) -> Tensor:
 def partial_correlation(a: Tensor) -> Tensor:
     """−P_ij/√(P_ii·P_jj), with P = A⁻¹ for a positive definite covariance A. The diagonal is 1."""
     name = "partial_correlation"
-    _check_floating(name, a)
+    _check_square(name, a)
     with no_autocast(a):
         # The variables' units cancel, so they are taken out before they can cost accuracy.
-        p = _apply(
-            name, _correlation(name, _symmetric(name, a)), torch.reciprocal, "positive definite"
-        )
+        correlation = _correlation(name, _symmetric_part(name, a))
+        p = _apply(name, correlation, "positive definite", torch.reciprocal)
         identity = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
         return (-_correlation(name, p)).masked_fill(identity, 1).to(a.dtype)
 
@@ -103,26 +109,24 @@ def graphical_lasso(a: Tensor, alpha: float, penalise_diagonal: bool = False) ->
     name = "graphical_lasso"
     if not (isinstance(alpha, Real) and 0 <= alpha < math.inf):
         raise ValueError(f"{name}'s alpha must be a finite number >= 0, got {alpha!r}")
-    c = _symmetric(name, a)
+    _check_square(name, a)
+    c = _symmetric_part(name, a)
     # A variance of 0 would make S infinite, unless the diagonal is penalised.
     tested = c if penalise_diagonal and alpha else _correlation(name, c)
     domain: Domain = "positive semidefinite" if alpha else "positive definite"
-    on_real_values(partial(_decompose_within, name, domain), tested)
+    on_real_values(partial(_decompose_within, name, domain, c.dtype), tested)
     tolerance = 1e-10 if a.dtype == torch.float64 else 1e-7
     s = sparse_inverse(c.double().reshape(-1, *a.shape[-2:]), alpha, tolerance, penalise_diagonal)
     return s.view(a.shape).to(a.dtype)
 
 
-def _apply(name: str, a: Tensor, f: Map, domain: Domain) -> Tensor:
-    symmetric = _symmetric(name, a)
+def _apply(name: str, a: Tensor, domain: Domain, f: Map, g: Map | None = None) -> Tensor:
+    """f(A), checked. Unless `g` gives its divided differences, f has no scale of its own."""
+    _check_square(name, a)
+    decomposition = partial(_decompose_within, name, domain, a.dtype)
+    g = g or partial(differences.of_smooth, f, 0)
     with no_autocast(a):
-        decomposition = partial(_decompose_within, name, domain, given=symmetric.dtype)
-        return matrix_function(precise(symmetric), f, decomposition).to(a.dtype)
-
-
-def _flat_at_zero(root: Map) -> Map:
-    """A root's slope at 0 is infinite. Taken as 0, it drops only changes that raise the rank."""
-    return lambda w: torch.where(w.real > 0, root(w), 0)
+        return cast(matrix_function(precise(at_least_float32(a)), f, decomposition, g), a.dtype)
 
 
 def _check_floating(name: str, a: Tensor) -> None:
@@ -131,21 +135,28 @@ def _check_floating(name: str, a: Tensor) -> None:
         raise TypeError(f"{name} needs a real floating-point tensor, got {kind}")
 
 
-def _symmetric(name: str, a: Tensor) -> Tensor:
-    """(A + Aᵀ)/2 in float32 or better, if A is symmetric up to rounding."""
+def _check_square(name: str, a: Tensor) -> None:
     _check_floating(name, a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2] or a.shape[-1] == 0:
         raise ValueError(f"{name} needs square matrices (..., d, d), got shape {tuple(a.shape)}")
 
-    def check(a: Tensor) -> tuple[()]:
-        if not torch.equal(a, a.mT):
-            limit = max(_ASYMMETRY, torch.finfo(a.dtype).eps) * a.abs().amax((-2, -1))
-            _refuse(name, "symmetric", (a - a.mT).abs().amax((-2, -1)) > limit, "is not")
-        return ()
 
-    on_real_values(check, a)
-    a = at_least_float32(a)
-    return torch.lerp(a, a.mT, 0.5)
+def _symmetrised(name: str, given: torch.dtype, a: Tensor) -> Tensor:
+    """(A + Aᵀ)/2, if A is symmetric up to the rounding of the dtype that it was `given` in."""
+    if torch.equal(a, a.mT):
+        return a
+    skew = a.mT - a
+    share = max(_ASYMMETRY, torch.finfo(given).eps)
+    # One look at the whole batch usually settles it.
+    if not skew.max().item() <= share * a.diagonal(0, -2, -1).min().item():
+        _refuse(name, "symmetric", skew.amax((-2, -1)) > share * a.abs().amax((-2, -1)), "is not")
+    return torch.add(a, skew, alpha=0.5)
+
+
+def _symmetric_part(name: str, a: Tensor) -> Tensor:
+    """`_symmetrised` in float32 or better, with a gradient."""
+    on_real_values(lambda values: (_symmetrised(name, a.dtype, values),), a)
+    return torch.lerp(at_least_float32(a), at_least_float32(a).mT, 0.5)
 
 
 def _correlation(name: str, a: Tensor) -> Tensor:
@@ -162,17 +173,16 @@ def _correlation(name: str, a: Tensor) -> Tensor:
 
 
 def _decompose_within(
-    name: str, domain: Domain, a: Tensor, given: torch.dtype | None = None
+    name: str, domain: Domain, given: torch.dtype, a: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`decompose`, for matrices of the domain alone. `given` is the dtype that rounded them."""
-    eigenvalues, u = decompose(a)
-    eps = torch.finfo(given or a.dtype).eps
-    # The usual case takes one comparison, which is false for NaN.
-    if (eigenvalues[..., 0] > 2 * eps * eigenvalues[..., -1]).all():
+    eigenvalues, u = decompose(_symmetrised(name, given, a))
+    eps = torch.finfo(torch.float64 if given == torch.float64 else torch.float32).eps
+    # The usual case takes one look at the whole batch. The comparisons are false for NaN.
+    low, high = map(Tensor.item, eigenvalues.aminmax()) if eigenvalues.numel() else (1, 1)
+    if high < math.inf and (domain == "symmetric" or low > 2 * eps * high):
         return eigenvalues, u
-    _refuse(name, "finite", eigenvalues.isnan().any(-1), "holds NaN or infinity")
-    if domain == "symmetric":
-        return eigenvalues, u
+    _refuse(name, "finite", ~eigenvalues.isfinite().all(-1), "holds NaN or infinity")
     largest = eigenvalues.abs().amax(-1)
     least = eigenvalues.abs().amin(-1) if domain == "invertible" else eigenvalues[..., 0]
     noise = 8 * math.sqrt(a.shape[-1]) * eps * largest

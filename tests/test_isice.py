@@ -1,16 +1,20 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_agrees, correlated_features, relative_error
+from support import assert_agrees, correlated_features, output_and_gradient, relative_error
 
-from spdlib import create_head, reference
-from spdlib.functional import projected_steps
+from spdlib import create_head, laws, reference
+from spdlib.functional import isice_shortcut, projected_steps
+from spdlib.functional.covariance import unit_covariance, unit_features
 from spdlib.functional.isice import isice
 from spdlib.functional.isice_bound import ERROR_BUDGET, plan_inverses
+from spdlib.functional.isice_opposed import step_opposed
 from spdlib.functional.newton_schulz import scalar_z
+from spdlib.laws import numerics
 
 SETTINGS = [
     {},
@@ -132,11 +136,8 @@ def test_steps_with_one_gradient_and_their_slopes(free_to_look, per_image, monke
     s, g = (torch.randn(3, 200, dtype=torch.float64, requires_grad=True) for _ in range(2))
     tensors = [torch.rand(3, 1, dtype=torch.float64, requires_grad=True) for _ in range(2)]
     sparsity, step_size = tensors if per_image else (0.3, 0.7)
-    fractions, expected = [1, 0.75, 0.5, 0.25], s
-    for fraction in fractions:
-        step = fraction * step_size
-        positive = (expected.relu() + step * (g - sparsity)).relu()
-        expected = positive - ((-expected).relu() - step * (g + sparsity)).relu()
+    fractions = [1, 0.75, 0.5, 0.25]
+    expected = literal_steps(s, g, sparsity, [fraction * step_size for fraction in fractions])
     output = projected_steps.projected_steps(s, g, sparsity, step_size, fractions)
     inputs, upstream = [s, g, *tensors * per_image], torch.randn_like(s)
     torch.testing.assert_close(output, expected)
@@ -163,3 +164,84 @@ def test_the_shortcuts_stay_within_their_budget(d, n, decay, sparsity, step_size
         relative_error(output, reference.isice(x, sparsity, step_size))
         < ERROR_BUDGET[torch.float32]
     )
+
+
+def literal_steps(s, g, sparsity, steps):
+    for step in steps:
+        s = (s.relu() + step * (g - sparsity)).relu() - ((-s).relu() - step * (g + sparsity)).relu()
+    return s
+
+
+@pytest.mark.parametrize("steps", [[1.0], [1, 0.75, 0.5, 0.25], [0.1] * 9])
+def test_the_closed_form_for_opposed_entries(steps):
+    s = (3 * torch.randn(500, dtype=torch.float64)).requires_grad_()
+    g = (-s.detach().sign() * (0.3 + torch.rand_like(s))).requires_grad_()
+    end = literal_steps(s, g, 0.3, steps)
+    expected = torch.stack([end.detach(), *torch.autograd.grad(end.sum(), [s, g])])
+    actual = step_opposed(s.detach().numpy(), g.detach().numpy(), 0.3, np.array(steps))
+    torch.testing.assert_close(torch.from_numpy(actual), expected)
+
+
+@pytest.mark.parametrize(("d", "n"), [(32, 60), (40, 9), (150, 20)])
+def test_the_shortcut_is_the_loop_with_one_gradient(d, n, monkeypatch):
+    """Long steps make the opposed entries and the gradient through G large enough to be seen."""
+    x = correlated_features(3, d, n) * torch.randn(3, d, 1).mul(0.7).exp()
+    plan = plan_inverses(d, 0.005, 200.0, 5, torch.float32)
+    monkeypatch.setattr(type(plan), "sharing_error", lambda *_: 0.0)
+    opposed = []
+
+    def literal(x):
+        a = reference.covariance(x)
+        a = a / reference.trace(a)
+        s = reference.truncated_inverse(a, 7)
+        g = reference.truncated_inverse(s, 7) - a
+        opposed.append((g * s.sign() < -0.005).triu(1).sum())
+        return reference.upper_triangle(literal_steps(s, g, 0.005, [200, 150, 100, 50]))
+
+    def fast(x):
+        y, _ = unit_covariance(x) if n > d else unit_features(x)
+        return isice_shortcut.shortcut(y, 0.005, 200.0, plan)
+
+    for actual, expected in zip(*(output_and_gradient(f, x) for f in (fast, literal)), strict=True):
+        assert relative_error(actual, expected) < 1e-6
+    assert opposed[0] > 0 or d > 100
+
+
+@pytest.mark.parametrize(("d", "n"), [(32, 196), (48, 196), (96, 49), (256, 49)])
+def test_the_published_settings_take_one_decomposition(d, n, monkeypatch):
+    monkeypatch.delattr("spdlib.functional.isice._ascend")
+    x = correlated_features(2, d, n).float()
+    output, gradient = output_and_gradient(isice, x)
+    expected, expected_gradient = output_and_gradient(reference.isice, x.double())
+    assert relative_error(output, expected) < 2e-5
+    assert relative_error(gradient, expected_gradient) < 1e-4
+
+
+def test_steps_that_are_too_long_for_one_gradient_each_get_their_own():
+    x = correlated_features(2, 32, 196).float()
+    plan = plan_inverses(32, 0.1, 5.0, 5, torch.float32)
+    assert isice_shortcut.shortcut(unit_covariance(x)[0], 0.1, 5.0, plan) is None
+    assert relative_error(isice(x, 0.1, 5.0), reference.isice(x.double(), 0.1, 5.0)) < 2e-5
+
+
+@pytest.mark.parametrize("n", [9, 80])
+def test_the_shortcut_takes_a_batch_of_gradients(n):
+    x = correlated_features(2, 64, n).float().requires_grad_()
+    output = isice(x)
+    upstream = torch.randn(3, *output.shape)
+    each = [torch.autograd.grad(output, x, one, retain_graph=True)[0] for one in upstream]
+    (together,) = torch.autograd.grad(output, x, upstream, is_grads_batched=True)
+    assert relative_error(together, torch.stack(each)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_traced_head_does_not_keep_its_first_input():
+    head, (first, second) = create_head("isice", 64, dim=None), torch.randn(2, 2, 64, 5, 5)
+    assert relative_error(torch.jit.trace(head, first)(second), head(second)) < 2e-5
+
+
+@pytest.mark.parametrize("law", [law for law in laws.LAWS if law is not numerics.on_a_gpu])
+def test_the_laws_hold_at_a_width_that_takes_the_shortcut(law, monkeypatch):
+    for module in (laws.tools, laws.inputs, laws.derivatives, numerics):
+        monkeypatch.setattr(module, "WIDTH", 32)
+    assert law("isice") is None

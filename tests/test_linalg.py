@@ -1,6 +1,7 @@
 """spdlib.linalg against SciPy and scikit-learn."""
 
 import re
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 import scipy.linalg
 import sklearn.covariance
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import correlated_features, output_and_gradient, relative_error
 
 from spdlib import linalg, reference
@@ -175,14 +178,16 @@ def test_a_matrix_outside_the_domain_is_named(function, matrix, words, scale):
 
 
 def test_other_input_is_refused():
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        linalg.expm(torch.tensor([[torch.inf]]))
     with pytest.raises(
         ValueError, match=re.escape("square matrices (..., d, d), got shape (2, 3)")
     ):
         linalg.logm(torch.ones(2, 3))
-    for given in (np.eye(2), torch.eye(2, dtype=torch.int64), torch.eye(2, dtype=torch.complex64)):
+    for other in (np.eye(2), torch.eye(2, dtype=torch.int64), torch.eye(2, dtype=torch.complex64)):
         for function in (linalg.sqrtm, linalg.partial_correlation, linalg.covariance):
             with pytest.raises(TypeError, match="real floating-point tensor"):
-                function(given)
+                function(other)
 
 
 def test_the_manuals_code_runs():
@@ -201,3 +206,56 @@ def test_the_gradient_reaches_the_samples_through_a_singular_root(dtype, limit):
     gradient = output_and_gradient(lambda x: linalg.sqrtm(x @ x.mT), x.to(dtype))[1]
     assert relative_error(gradient, output_and_gradient(by_svd, x)[1]) < limit
     assert output_and_gradient(linalg.sqrtm, torch.zeros(3, 3, dtype=dtype))[1].isfinite().all()
+
+
+@given(st.sampled_from([1e-9, 1e-8, 1e-7, 1e-3, 1, 20]), st.sampled_from([0, -1, 3]))
+def test_expms_float32_gradient_however_close_the_eigenvalues(spread, centre):
+    a = torch.diag(centre + spread * torch.randn(40)).float()
+    gradient = output_and_gradient(linalg.expm, a)[1]
+    assert relative_error(gradient, output_and_gradient(linalg.expm, a.double())[1]) < 1e-6
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("scale", SCALES)
+def test_float32_gradients_at_neighbouring_numbers(name, scale):
+    first = torch.tensor([1 - 6e-8, 1, 1.5, 2 - 1e-7]) * scale
+    a = torch.diag(torch.cat([first, first, first.nextafter(2 * first)]))
+    actual, expected = (output_and_gradient(FUNCTIONS[name][0], m)[1] for m in (a, a.double()))
+    assert relative_error(actual, expected) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_power_of_one_half_is_the_root_also_where_that_is_singular(dtype):
+    a = torch.diag(torch.tensor([0, 0, 1e-3, 4], dtype=dtype))
+    torch.testing.assert_close(
+        output_and_gradient(partial(linalg.powm, power=0.5), a),
+        output_and_gradient(linalg.sqrtm, a),
+    )
+
+
+def test_a_large_batch_is_shared_among_threads(monkeypatch):
+    a = linalg.covariance(torch.randn(3, 101, 14, 40))
+    expected, eigh, threads = output_and_gradient(linalg.logm, a), torch.linalg.eigh, set()
+
+    def noting(*arguments):
+        threads.add(threading.get_ident())
+        return eigh(*arguments)
+
+    monkeypatch.setattr(torch.linalg, "eigh", noting)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    torch.testing.assert_close(output_and_gradient(linalg.logm, a), expected)
+    assert len(threads) > 1
+    a[2, 100, 3, 3] = torch.nan
+    with pytest.raises(ValueError, match=re.escape("index [2, 100] holds NaN")):
+        linalg.logm(a)
+
+
+def test_matrices_of_very_different_scales_share_a_batch():
+    a, scales = with_eigenvalues(1, 2, 3).float(), torch.tensor([1e-12, 1, 1e12])[:, None, None]
+    torch.testing.assert_close(
+        linalg.inv_sqrtm(scales * a) * scales.sqrt(), linalg.inv_sqrtm(a).expand(3, 3, 3)
+    )
+    skewed = scales * a
+    skewed[0, 0, 1] += 1e-13
+    with pytest.raises(ValueError, match=re.escape("index [0] is not")):
+        linalg.inv_sqrtm(skewed)

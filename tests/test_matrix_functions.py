@@ -105,7 +105,8 @@ def test_the_gradient_is_right_at_and_near_ties(gap):
     u, _ = torch.linalg.qr(torch.randn(6, 6, dtype=torch.float64))
     a = u * torch.tensor([0, 0, gap, 1, 1, 1 + gap], dtype=torch.float64) @ u.T
     _, gradient = output_and_gradient(lambda a: matrix_function(a, torch.exp), a)
-    assert relative_error(gradient, output_and_gradient(torch.matrix_exp, a)[1]) < 1e-9
+    _, expected = output_and_gradient(lambda a: torch.matrix_exp((a + a.T) / 2), a)
+    assert relative_error(gradient, expected) < 1e-9
 
 
 @pytest.mark.parametrize("name", ["mpn_cov", "deepcov", "deepkspd"])

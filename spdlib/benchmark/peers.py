@@ -3,7 +3,7 @@
 import importlib.util
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from sklearn.covariance import graphical_lasso
@@ -39,31 +39,40 @@ def against_peers(seconds: float) -> Iterator[Row]:
 
 def matrix_functions(seconds: float) -> Iterator[Row]:
     """`spdlib.linalg` in float32 beside spd_learn and pyRiemann, where those are installed."""
-    functions: dict[str, dict[str, Layer]] = {name: {} for name in ("logm", "sqrtm", "expm")}
+    # Each function's name in spd_learn and in pyRiemann, and its further arguments.
+    names = {
+        "logm": ("matrix_log", "logm", ()),
+        "sqrtm": ("matrix_sqrt", "sqrtm", ()),
+        "inv_sqrtm": ("matrix_inv_sqrt", "invsqrtm", ()),
+        "expm": ("matrix_exp", "expm", ()),
+        "powm": ("matrix_power", "powm", (0.3,)),
+    }
+    functions = {name: {"our": getattr(linalg, name)} for name in names}
     if importlib.util.find_spec("spd_learn"):
         from spd_learn import functional
 
-        for name, peers in functions.items():
-            peers["spd_learn"] = getattr(functional, f"matrix_{name[:-1]}").apply
+        for name, layers in functions.items():
+            layers["spd_learn"] = getattr(functional, names[name][0]).apply
     if importlib.util.find_spec("pyriemann"):
         from pyriemann.geometry import base
 
-        for name, peers in functions.items():
-            peers["pyRiemann"] = getattr(base, name)
+        for name, layers in functions.items():
+            layers["pyRiemann"] = getattr(base, names[name][1])
     sizes = [(1, 8), (16, 22), (2048, 8), (256, 22), (64, 64), (4, 256)]
-    for (batch, d), (name, peers) in itertools.product(sizes, functions.items()):
+    for (batch, d), name in itertools.product(sizes, names):
         a = linalg.covariance(real_features(batch, d, 28, _CPU).flatten(2))
-        ours = getattr(linalg, name)
-        exact = ours(a.double())
-        layers = {"our": ours, **peers}
+        layers = {key: _with(f, names[name][2]) for key, f in functions[name].items()}
+        exact = layers["our"](a.double())
         for mode in ("inference", "training"):
             times = race({key: passes(f, a, mode) for key, f in layers.items()}, _CPU, seconds)
             row: Row = {"function": name, "d": d, "batch": batch, "mode": mode}
-            row |= {
-                "our ms": times["our"],
-                **{f"× {key}": times[key] / times["our"] for key in peers},
-            }
+            row["our ms"] = times.pop("our")
+            row |= {f"× {key}": time / row["our ms"] for key, time in times.items()}
             yield row | {f"{key} error": relative_error(f(a), exact) for key, f in layers.items()}
+
+
+def _with(function: Callable[..., Tensor], arguments: tuple) -> Layer:
+    return lambda a: function(a, *arguments)
 
 
 def _graphical_lasso(x: Tensor) -> Tensor:

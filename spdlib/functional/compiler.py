@@ -1,4 +1,4 @@
-"""What `torch.compile` needs. This module alone uses private names of torch."""
+"""What `torch.compile` needs."""
 
 from contextlib import AbstractContextManager
 

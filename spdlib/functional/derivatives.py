@@ -22,19 +22,10 @@ def is_transformed(*tensors: Tensor) -> bool:
     """Whether a transform of `torch.func` is running, or a tensor has a forward-mode tangent."""
     if torch.compiler.is_compiling():
         return False
-    try:
-        _Untransformable.apply()
-    except RuntimeError:
+    # torch has no public name for this test, by which its own Function.apply goes.
+    if torch._C._are_functorch_transforms_active():
         return True
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
-
-
-class _Untransformable(torch.autograd.Function):
-    """`torch.func` refuses a Function without `setup_context`, which is its one public sign."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
 
 
 def by_hand(*tensors: Tensor) -> bool:
@@ -45,7 +36,8 @@ def by_hand(*tensors: Tensor) -> bool:
 
 def may_branch_on(x: Tensor) -> bool:
     """Whether reading x's values is free: it stalls no accelerator and breaks no traced graph."""
-    return x.device.type == "cpu" and not (torch.compiler.is_compiling() or is_transformed(x))
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return x.is_cpu and not (traced or is_transformed(x))
 
 
 def rederived(function: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:

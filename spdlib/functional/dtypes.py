@@ -1,17 +1,30 @@
 """The precision that the heads work in."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+_BACKENDS: dict[str, Any] = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+_PRODUCT_SETTINGS = {name: backend.matmul for name, backend in _BACKENDS.items()}
+
 
 def at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x.to(dtype), without the call if it would do nothing, which small matrices would notice."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def device_type(x: Tensor) -> str:
+    return "cpu" if x.is_cpu else x.device.type  # The second builds an object on the way.
 
 
 def autocast_is_on(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return not x.is_meta and torch.is_autocast_enabled(device_type(x))
 
 
 def no_autocast(x: Tensor) -> AbstractContextManager:
@@ -23,5 +36,5 @@ def no_autocast(x: Tensor) -> AbstractContextManager:
 
 def product_format(device_type: str) -> str:
     """What torch may round the factors of a float32 product to: "tf32", "bf16" or neither."""
-    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)
-    return "none" if backend is None else backend.matmul.fp32_precision
+    settings = _PRODUCT_SETTINGS.get(device_type)
+    return "none" if settings is None else settings.fp32_precision

@@ -10,6 +10,7 @@ from spdlib.functional import newton_schulz
 from spdlib.functional.covariance import gram_triangle, unit_covariance, unit_features
 from spdlib.functional.derivatives import may_branch_on, rederived
 from spdlib.functional.isice_bound import INNER_STEPS, Plan, Series, plan_inverses, step_fractions
+from spdlib.functional.isice_shortcut import shortcut
 from spdlib.functional.normalise import FLOOR
 from spdlib.functional.products import precise, product
 from spdlib.functional.projected_steps import projected_steps
@@ -48,32 +49,34 @@ def isice(
     if plan is None:
         largest = [float(torch.as_tensor(value).detach().max()) for value in (sparsity, step_size)]
         plan = plan_inverses(x.shape[1], largest[0], largest[1], iterations, x.dtype)
-    y, size = precise(x), working_size(x)
-    inverse = _inverse(y, size, products, semidefinite=True)
+    y = precise(x)
     if iterations == 0:
-        s, trace = function_of_covariance(y, inverse)
+        s, trace = function_of_covariance(y, _inverse(y, working_size(y), products))
     else:
-        if size == x.shape[1]:
-            a, trace = unit_covariance(y)
-            s, a = upper_triangle(inverse.direct(a)), upper_triangle(a)
-        else:
-            y, trace = unit_features(y)
-            s, a = inverse.triangle(y), gram_triangle(y)
-        s = _ascend(s, a, sparsity, step_size, plan, products)
+        y, trace = unit_covariance(y) if working_size(y) == y.shape[1] else unit_features(y)
+        end = None if products else shortcut(y, sparsity, step_size, plan)
+        s = _ascend(y, sparsity, step_size, plan, products) if end is None else end
     if normalise != "covariance":
         trace = triangle_trace(s).clamp_min(FLOOR)
     return (s * (trace.rsqrt() if normalise == "root_trace" else trace.reciprocal())).to(x.dtype)
 
 
 def _ascend(
-    s: Tensor,
-    a: Tensor,
+    y: Tensor,
     sparsity: float | Tensor,
     step_size: float | Tensor,
     plan: Plan,
     products: bool | None,
 ) -> Tensor:
-    """All the steps. They share the first one's G wherever that provably changes too little."""
+    """The triangle of the last S, from A (B, d, d), or from a Y (B, d, n < d) with A = YYᵀ.
+
+    The steps share the first one's G wherever that provably changes too little.
+    """
+    inverse = _inverse(y, y.shape[-1], products)
+    if y.shape[-1] == y.shape[-2]:
+        s, a = upper_triangle(inverse.direct(y)), upper_triangle(y)
+    else:
+        s, a = inverse.triangle(y), gram_triangle(y)
     # The plan is for the worst features. Where it is dear, look at these, if looking is free.
     look = not plan.is_cheapest() and may_branch_on(s) and len(s) > 0
     if look:
@@ -94,7 +97,9 @@ def _ascend(
     return s
 
 
-def _inverse(x: Tensor, size: int, products: bool | None, semidefinite: bool) -> GramFunction:
+def _inverse(
+    x: Tensor, size: int, products: bool | None, semidefinite: bool = True
+) -> GramFunction:
     if products is None:
         products = newton_schulz.products_are_faster(x, size, INNER_STEPS)
     return newton_schulz.inverse(INNER_STEPS, products, semidefinite)

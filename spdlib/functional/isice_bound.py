@@ -1,4 +1,4 @@
-"""Two shortcuts through iSICE's inner inverses, each taken only under a bound on its error.
+"""Two savings on iSICE's inner inverses, and the bounds on their errors.
 
 Each step needs g(S/tr S)/tr S, where g = z₇² is a polynomial of degree 2186. S has d eigenvalues
 of at most g(0) = 292 and a trace of order 200·d. So g is only evaluated on a short interval, where
@@ -14,10 +14,12 @@ import torch
 from numpy.polynomial.chebyshev import cheb2poly
 from torch import Tensor
 
-from spdlib.functional.newton_schulz import scalar_z
+from spdlib.functional.newton_schulz import Values, scalar_z
 
 INNER_STEPS = 7
-#: The relative error that the two shortcuts may add to S together. In float64 it is far below the
+#: Below this, g levels off.
+KNEE = 2.25**-INNER_STEPS
+#: The relative error that the two savings may add to S together. In float64 it is far below the
 #: tolerance, because an entry that is pushed across a ReLU's kink would change the gradient.
 ERROR_BUDGET = {torch.float32: 1.8e-5, torch.float64: 3e-13}
 #: Past this degree the exact function is about as cheap.
@@ -83,6 +85,11 @@ class Plan(NamedTuple):
         return error / norm
 
 
+def scalar_inverse(a: Values) -> Values:
+    """g(a) = z₇(a)², entrywise."""
+    return scalar_z(a, INNER_STEPS) ** 2
+
+
 def step_fractions(iterations: int) -> list[float]:
     """ηᵢ/η = 1 − i/max(1, N − 1) for the steps that move: the last of several has length 0."""
     moving = max(1, iterations - 1)
@@ -101,7 +108,7 @@ def plan_inverses(
     """The plan for any features, or for those whose first S has at least this `trace`."""
     steps = [step_size * fraction for fraction in step_fractions(iterations)]
     # S₀ = g(A), where A's eigenvalues are ≥ 0 and sum to at most 1, and g is decreasing and convex.
-    highest, lowest, at_mean = _g(_float64([0, 1, 1 / d])).tolist()
+    highest, lowest, at_mean = scalar_inverse(_float64([0, 1, 1 / d])).tolist()
     least_trace = trace = max(trace, d * at_mean)
     plan = Plan(d, sparsity, step_size, iterations, dtype, (), False, 0.0)
     budget = ERROR_BUDGET[dtype]
@@ -146,7 +153,7 @@ def _shortest_series(
 @functools.cache
 def _extremes_of_g() -> tuple[float, float]:
     """Bounds on g and on |g′| from −_OVERSHOOT to 1, where g is decreasing and convex."""
-    further, at_edge = _g(_float64([-1.01 * _OVERSHOOT, -_OVERSHOOT])).tolist()
+    further, at_edge = scalar_inverse(_float64([-1.01 * _OVERSHOOT, -_OVERSHOOT])).tolist()
     return at_edge, (further - at_edge) / (0.01 * _OVERSHOOT)
 
 
@@ -154,14 +161,10 @@ def _float64(values: object) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
-def _g(a: Tensor) -> Tensor:
-    return scalar_z(a, INNER_STEPS).square()
-
-
 def _chebyshev_coefficients(centre: float, radius: float) -> Tensor:
     """All of g's coefficients on the interval: with more nodes than its degree they are exact."""
     nodes = 3**INNER_STEPS
     angles = torch.arange(2 * nodes, dtype=torch.float64, device="cpu") * (math.pi / nodes)
-    coefficients = torch.fft.rfft(_g(centre + radius * angles.cos())).real / nodes
+    coefficients = torch.fft.rfft(scalar_inverse(centre + radius * angles.cos())).real / nodes
     coefficients[0] /= 2
     return coefficients

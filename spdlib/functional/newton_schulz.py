@@ -1,7 +1,10 @@
 """Newton–Schulz and MaxExp: polynomials that are written once, for eigenvalues and for matrices."""
 
+import operator
 from collections.abc import Callable
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +15,7 @@ from spdlib.functional.spectral import GramFunction, Map, by_eigenvalues
 from spdlib.functional.triangle import upper_triangle
 
 Times = Callable[[Tensor, Tensor], Tensor]
+Values = TypeVar("Values", Tensor, np.ndarray)
 
 # Rounding errors in small eigenvalues grow 2.25-fold in each step.
 #: Past this many steps they need float64.
@@ -21,27 +25,27 @@ PRODUCT_STEPS = 24
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def iterate(a: Tensor, one: Tensor, times: Times, steps: int, for_y: bool) -> list[Tensor]:
+def iterate(a: Any, one: Any, times: Callable, steps: int, for_y: bool) -> list[Any]:
     """Z₀ … Z_N, or with `for_y` Z₀ … Z_{N−1} and Y_N. `times` multiplies scalars or matrices.
 
     Y₀ = A, Z₀ = I, F = (3I − ZY)/2, Y ← YF, Z ← FZ. Y tends to A^½ and Z to A^−½. Substituting
     Y = AZ would be shorter, but amplifies rounding errors on matrices. Products with Z₀, and the
-    last step's unwanted one, are skipped.
+    last step's unwanted one, are skipped. `y` holds −Y/2, which leaves F a plain sum.
     """
-    y, zs, three_halves = a, [one.expand_as(a)], 1.5 * one
+    y, zs, three_halves = -0.5 * a, [one], 1.5 * one
     for step in range(steps):
         last = step == steps - 1
-        factor = torch.add(three_halves, times(zs[-1], y) if step else a, alpha=-0.5)
+        factor = three_halves + (times(zs[-1], y) if step else y)
         if for_y or not last:
             y = times(y, factor)
         if not (for_y and last):
             zs.append(times(factor, zs[-1]) if step else factor)
-    return [*zs[:steps], y] if for_y else zs
+    return [*zs[:steps], -2 * y] if for_y else zs
 
 
-def scalar_z(a: Tensor, steps: int) -> Tensor:
+def scalar_z(a: Values, steps: int) -> Values:
     """z_N(a), entrywise: 1.5^N at 0, and a^−½ once a is well above 2.25^−N."""
-    return iterate(a, a.new_ones(()), torch.mul, steps, for_y=False)[-1]
+    return iterate(a, a**0, operator.mul, steps, for_y=False)[-1]
 
 
 def root(steps: int, products: bool) -> GramFunction:
@@ -115,18 +119,21 @@ def products_are_faster(x: Tensor, size: int, steps: int) -> bool:
 
 def _on_eigenvalues(f: Map, at_zero: float, steps: int, semidefinite: bool = True) -> GramFunction:
     function = by_eigenvalues(f, at_zero, 2.25**-steps, semidefinite)
+    return function._replace(direct=lambda a: function.direct(fit_for_eigh(a)).to(a.dtype))
 
-    def direct(a: Tensor) -> Tensor:
-        # eigh's error grows with the largest eigenvalue. When that holds most of the trace, which
-        # is rare, float32 would end further from the truth than the products do.
-        dominated = may_branch_on(a) and (torch.linalg.matrix_norm(a.detach()) > 0.6).any()
-        return function.direct(a.double() if dominated else a).to(a.dtype)
 
-    return function._replace(direct=direct)
+def fit_for_eigh(a: Tensor) -> Tensor:
+    """A matrix of trace 1, in float64 if one eigenvalue holds most of that, which is rare.
+
+    eigh's error grows with the largest eigenvalue, and would then exceed that of the products.
+    """
+    dominated = may_branch_on(a) and (torch.linalg.matrix_norm(a.detach()) > 0.6).any()
+    return a.double() if dominated else a
 
 
 def _on_matrices(a: Tensor, steps: int, for_y: bool = False) -> list[Tensor]:
-    return iterate(a, _identity(a), product, steps, for_y)
+    first, *others = iterate(a, _identity(a), product, steps, for_y)
+    return [first.expand_as(a), *others]
 
 
 def _identity(a: Tensor) -> Tensor:

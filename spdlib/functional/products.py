@@ -62,8 +62,8 @@ def _rounding(a: Tensor) -> str:
         from spdlib.functional.compiler import product_format
 
         return product_format(a.device.type)
-    rounding = dtypes.product_format(a.device.type)
-    if rounding in ("tf32", "bf16") and a.device.type == "cpu" and not _cpu_rounds():
+    rounding = dtypes.product_format(dtypes.device_type(a))
+    if rounding in ("tf32", "bf16") and a.is_cpu and not _cpu_rounds():
         return "none"
     return rounding
 

@@ -7,19 +7,20 @@ taken over the whole block-diagonal matrix. `products` forces matrix products or
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from spdlib.functional import newton_schulz
+from spdlib.functional import differences, newton_schulz
 from spdlib.functional.covariance import gram, per_image
+from spdlib.functional.decomposition import decompose_semidefinite
 from spdlib.functional.derivatives import rederived
 from spdlib.functional.normalise import FLOOR, unit_length
 from spdlib.functional.products import precise
 from spdlib.functional.spectral import (
     GramFunction,
     by_eigenvalues,
-    decompose_semidefinite,
     function_of_covariance,
     matrix_function,
     working_size,
@@ -78,8 +79,12 @@ def deepkspd(x: Tensor, theta: Tensor | float = 0.1, ridge: float = 1e-3) -> Ten
     half_lengths = inner.diagonal(dim1=-2, dim2=-1)[..., None] / 2  # 1/2, or 0 for a dead channel
     kernel = torch.exp((inner - half_lengths - half_lengths.mT) * (2 * theta))
     epsilon = max(ridge, FLOOR)
-    logarithm = matrix_function(kernel, lambda a: torch.log(a + epsilon), decompose_semidefinite)
-    return upper_triangle(logarithm).to(x.dtype)
+
+    def logarithm(a: Tensor) -> Tensor:
+        return torch.log(a + epsilon)
+
+    g = partial(differences.of_smooth, logarithm, epsilon)
+    return upper_triangle(matrix_function(kernel, logarithm, decompose_semidefinite, g)).to(x.dtype)
 
 
 @rederived

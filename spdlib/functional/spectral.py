@@ -1,94 +1,63 @@
 """The spectral primitive, f(A) = U f(Λ) Uᵀ, and f(XXᵀ) through the smaller of XXᵀ and XᵀX."""
 
-import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from spdlib.functional import differences
 from spdlib.functional.covariance import gram, unit_covariance, unit_features
-from spdlib.functional.derivatives import displacement, is_transformed, on_real_values, rederived
-from spdlib.functional.dtypes import no_autocast
+from spdlib.functional.decomposition import (
+    Decomposition,
+    decompose,
+    decompose_keeping_signs,
+    decompose_semidefinite,
+)
+from spdlib.functional.derivatives import (
+    displacement,
+    is_transformed,
+    on_real_values,
+    without_second_derivative,
+)
+from spdlib.functional.differences import Map
+from spdlib.functional.dtypes import cast, no_autocast
 from spdlib.functional.products import product
 from spdlib.functional.triangle import add_to_diagonal_, plus_transpose, upper_triangle
 
-Map = Callable[[Tensor], Tensor]
-#: Symmetric matrices -> (their eigenvalues in float64, their eigenvectors as columns)
-Decomposition = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-_COMPLEX_STEP = 1e-100
-#: How far rounding may move a float64 number, relative to its size, in the few steps of an f.
-_ROUNDING = 16 * torch.finfo(torch.float64).eps
+#: A chord is taken this many knees from 0. That changes it as little, and leaves float64 8 digits.
+NEAR_ZERO = 1e-8
 
 
-def decompose(a: Tensor) -> tuple[Tensor, Tensor]:
-    """The `Decomposition` of any symmetric matrix. One that isn't finite gets NaN eigenvalues."""
-    try:
-        # Both read a's lower triangle. On a CPU the first is about 5% faster.
-        eigenvalues, u = torch.linalg.eigh(a.mT, "U") if a.is_cpu else torch.linalg.eigh(a)
-        if a.is_meta or math.isfinite(u.sum()):
-            return eigenvalues.double(), u
-    except torch.linalg.LinAlgError:
-        pass
-    # In float32 eigh sometimes fails on finite matrices, such as those with many equal eigenvalues.
-    # It also fails on NaN and infinity, which a loss scaler needs to reach the loss.
-    eigenvalues, u = torch.linalg.eigh(a.double().nan_to_num(0.0, 0.0, 0.0))
-    return eigenvalues + (0 * a).sum((-2, -1))[..., None], u.to(a.dtype)
-
-
-def decompose_semidefinite(a: Tensor) -> tuple[Tensor, Tensor]:
-    """The `Decomposition` of a matrix whose negative eigenvalues can only be rounding errors."""
-    eigenvalues, u = decompose(a)
-    return eigenvalues.clamp_min_(0), u
-
-
-def _decompose_keeping_signs(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Only the eigenvalues that are negative by no more than rounding become 0."""
-    eigenvalues, u = decompose(a)
-    noise = 8 * torch.finfo(a.dtype).eps * eigenvalues[..., -1:]
-    return torch.where(eigenvalues < -noise, eigenvalues, eigenvalues.clamp_min(0)), u
-
-
-@rederived
 def matrix_function(
-    a: Tensor, f: Map, decomposition: Decomposition = _decompose_keeping_signs
+    a: Tensor,
+    f: Map,
+    decomposition: Decomposition = decompose_keeping_signs,
+    divided_differences: Map | None = None,
+    is_rederived: bool = False,
 ) -> Tensor:
     """f(A) for symmetric matrices (..., d, d), with a gradient that is right at ties.
 
-    The gradient is Daleckii and Krein's, U(G ∘ UᵀHU)Uᵀ, with G from `divided_differences`.
-    `f` acts entrywise, has no parameters to learn, and must accept complex numbers, as arithmetic,
-    sqrt and log do. Nothing is checked here: `spdlib.linalg` does that for a user's matrices.
+    The gradient is Daleckii and Krein's, U(G ∘ UᵀHU)Uᵀ, where H is the symmetric part of the one
+    that arrives. `f` acts entrywise and has no parameters to learn. Unless `divided_differences`
+    gives G from the eigenvalues, f must accept complex numbers, as arithmetic, sqrt and log do.
+    Nothing is checked here: `spdlib.linalg` does that for a user's matrices.
+
+    A caller that `is_rederived` sees to H's symmetry and to second derivatives, so A isn't kept.
     """
-    return _matrix_function(a, f, decomposition)
-
-
-def _matrix_function(a: Tensor, f: Map, decomposition: Decomposition) -> Tensor:
-    """For a caller that is `rederived` itself, so that A needn't be kept."""
+    g = divided_differences or partial(differences.of_any, f)
     if is_transformed(a):
         eigenvalues, u = on_real_values(decomposition, a)
-        return u @ _in_eigenbasis(a, eigenvalues, u, f) @ u.mT
-    return _MatrixFunction.apply(a, f, decomposition)
+        return u @ _in_eigenbasis(torch.lerp(a, a.mT, 0.5), eigenvalues, u, f, g) @ u.mT
+    if a.requires_grad:
+        return _MatrixFunction.apply(a, f, g, decomposition, is_rederived)
+    eigenvalues, u = decomposition(a)
+    return composed(u, f(eigenvalues))
 
 
-def divided_differences(eigenvalues: Tensor, f: Map) -> Tensor:
-    """G_ij = (f(λᵢ) − f(λⱼ))/(λᵢ − λⱼ), or f′(λᵢ) at a tie: (..., d) -> (..., d, d), in float64.
-
-    Near a tie the quotient cancels. The mean of the two slopes takes its place wherever the two
-    agree to within the quotient's rounding error, a rule that has no scale of its own.
-    """
-    at = eigenvalues.double()
-    # f(λ + ih) = f(λ) + ih·f′(λ) to rounding, so one call gives values and slopes.
-    stepped = f(at + _COMPLEX_STEP * 1j)
-    value, half_slope = stepped.real.contiguous(), stepped.imag / (2 * _COMPLEX_STEP)
-    largest = at.abs().amax(-1, keepdim=True)
-    noise = _ROUNDING * torch.addcmul(value.abs(), half_slope.abs(), largest)
-    gap = at[..., None] - at[..., None, :]
-    rise = value[..., None] - value[..., None, :]
-    mean_slope = half_slope[..., None] + half_slope[..., None, :]
-    distinct = torch.addcmul(rise, mean_slope, gap, value=-1).abs_() > noise[..., None]
-    return torch.where(distinct, rise.div_(gap), mean_slope, out=gap)
+def composed(v: Tensor, values: Tensor) -> Tensor:
+    """V diag(values) Vᵀ."""
+    return product(v * cast(values, v.dtype).unsqueeze(-2), v.mT)
 
 
 class GramFunction(NamedTuple):
@@ -116,19 +85,23 @@ def by_eigenvalues(f: Map, at_zero: float, knee: float, semidefinite: bool = Tru
     """The `GramFunction` of a scalar function f that bends near 0 on the scale `knee`."""
 
     def chord(a: Tensor) -> Tensor:
-        a = a + 1e-8 * knee  # Changes h by 1e-8, and leaves float64 eight digits after cancelling.
+        a = (a if a.is_complex() else a.double()) + NEAR_ZERO * knee
         return (f(a) - at_zero) / a
+
+    of_f, of_chord = (partial(differences.of_smooth, function, knee) for function in (f, chord))
 
     def through_positions(x: Tensor) -> Tensor:
         if not is_transformed(x):
-            return _ThroughPositions.apply(x, chord)
+            return _ThroughPositions.apply(x, chord, of_chord)
         small = gram(x.mT)
         eigenvalues, u = on_real_values(decompose_semidefinite, small)
         v = x @ u
-        return upper_triangle(v @ _in_eigenbasis(small, eigenvalues, u, chord) @ v.mT)
+        return upper_triangle(v @ _in_eigenbasis(small, eigenvalues, u, chord, of_chord) @ v.mT)
 
-    decomposition = decompose_semidefinite if semidefinite else decompose
-    direct = partial(_matrix_function, f=f, decomposition=decomposition)
+    def direct(a: Tensor) -> Tensor:
+        decomposition = decompose_semidefinite if semidefinite else decompose
+        return matrix_function(a, lambda w: f(w.double()), decomposition, of_f, is_rederived=True)
+
     return GramFunction(direct, through_positions, at_zero)
 
 
@@ -150,49 +123,51 @@ def function_of_covariance(
     return f.triangle(y), trace
 
 
-def _in_eigenbasis(a: Tensor, eigenvalues: Tensor, u: Tensor, f: Map) -> Tensor:
+def _in_eigenbasis(a: Tensor, eigenvalues: Tensor, u: Tensor, f: Map, g: Map) -> Tensor:
     """Uᵀf(A)U in plain operations: f(Λ), plus zeros that carry its first derivative."""
-    (g,) = on_real_values(lambda at: (divided_differences(at, f),), eigenvalues)
-    change = g.to(a.dtype) * (u.mT @ displacement(a) @ u)
+    (slopes,) = on_real_values(lambda at: (g(at),), eigenvalues)
+    change = slopes.to(a.dtype) * (u.mT @ displacement(a) @ u)
     return torch.diag_embed(f(eigenvalues).to(a.dtype)) + change
 
 
 class _MatrixFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, f: Map, decomposition: Decomposition) -> Tensor:
+    def forward(
+        ctx: Any, a: Tensor, f: Map, g: Map, decomposition: Decomposition, is_rederived: bool
+    ) -> Tensor:
         eigenvalues, u = decomposition(a)
-        ctx.save_for_backward(eigenvalues, u)
-        ctx.f = f
-        return product(u * f(eigenvalues).to(a.dtype)[..., None, :], u.mT)
+        ctx.save_for_backward(eigenvalues, u, None if is_rederived else a)
+        ctx.g = g
+        return composed(u, f(eigenvalues))
 
     @staticmethod
-    @torch.no_grad()
-    def backward(ctx: Any, h: Tensor) -> tuple[Tensor, None, None]:
-        eigenvalues, u = ctx.saved_tensors
-        g = divided_differences(eigenvalues, ctx.f).to(u.dtype)
+    def backward(ctx: Any, h: Tensor) -> tuple[Tensor | None, ...]:
+        eigenvalues, u, a = ctx.saved_tensors
+        h, u_t = h if a is None else torch.lerp(h, h.mT, 0.5), u.mT
         with no_autocast(h):
-            inner = product(product(u.mT, h), u).mul_(g)
-            return product(product(u, inner), u.mT), None, None
+            inner = product(product(u_t, h), u).mul_(cast(ctx.g(eigenvalues), u.dtype))
+            gradient = product(product(u, inner), u_t)
+        return gradient if a is None else without_second_derivative(gradient, a), *[None] * 4
 
 
 class _ThroughPositions(torch.autograd.Function):
     """X·f(XᵀX)·Xᵀ as V f(Λ) Vᵀ, with V = XU: 7 products, where `matrix_function` would take 12."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, f: Map) -> Tensor:
+    def forward(ctx: Any, x: Tensor, f: Map, g: Map) -> Tensor:
         eigenvalues, u = decompose_semidefinite(gram(x.mT))
-        v, values = product(x, u), f(eigenvalues).to(x.dtype)[..., None, :]
+        v, values = product(x, u), f(eigenvalues).to(x.dtype)
         ctx.save_for_backward(eigenvalues, u, v, values)
-        ctx.f = f
-        return upper_triangle(product(v * values, v.mT))
+        ctx.g = g
+        return upper_triangle(composed(v, values))
 
     @staticmethod
     @torch.no_grad()
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         """(HV f(Λ) + V(G ∘ VᵀHV))Uᵀ, where H is the triangular gradient plus its transpose."""
         eigenvalues, u, v, values = ctx.saved_tensors
-        g = divided_differences(eigenvalues, ctx.f).to(u.dtype)
+        g = ctx.g(eigenvalues).to(u.dtype)
         with no_autocast(grad):
             hv = product(plus_transpose(grad), v)
-            inner = product(v, product(v.mT, hv).mul_(g)).addcmul_(hv, values)
-            return product(inner, u.mT), None
+            inner = product(v, product(v.mT, hv).mul_(g)).addcmul_(hv, values.unsqueeze(-2))
+            return product(inner, u.mT), None, None

@@ -87,13 +87,14 @@ class _UpperTriangle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, h: Tensor) -> Tensor:
         d = side(h)
-        return scattered(h, _upper_index(d, h.device), d * d).unflatten(-1, (d, d))
+        return scattered(h, _upper_index(d, h.device), d * d).view(*h.shape[:-1], d, d)
 
 
 def symmetric_matrix(triangle: Tensor) -> Tensor:
     """(..., T) -> (..., d, d), the inverse of `upper_triangle`."""
     d = side(triangle)
-    return _take(triangle, _symmetric_index(d, triangle.device)).unflatten(-1, (d, d))
+    # Unlike `unflatten`, `view` works on the batched gradients of a vectorised Jacobian.
+    return _take(triangle, _symmetric_index(d, triangle.device)).view(*triangle.shape[:-1], d, d)
 
 
 def plus_transpose(triangle: Tensor) -> Tensor:

@@ -96,6 +96,6 @@ class _SketchSums(torch.autograd.Function):
         grad_x, after = torch.zeros_like(x), torch.zeros_like(upstream[:, 0])
         for k in range(len(spectra) - 1, 0, -1):
             after = after + upstream[:, k - 1]
-            grad_x += through_sketch(k, before[k - 1] * after)
+            grad_x = grad_x + through_sketch(k, before[k - 1] * after)
             after = after * spectra[k]
         return grad_x + through_sketch(0, after), None, None, None

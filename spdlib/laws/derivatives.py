@@ -104,7 +104,7 @@ def second_derivatives(name: str) -> str | None:
 
 
 def transforms(name: str) -> str | None:
-    """torch.func's grad, vmap and jacrev agree with ordinary calls."""
+    """torch.func's grad, vmap and jacrev, and vectorised Jacobians, agree with ordinary calls."""
     refusals: dict[str, RuntimeError] = {}
     for head in variants(name):
         for side in SIDES:
@@ -129,6 +129,10 @@ def _compare_transforms(head: Function, x: Tensor) -> dict[str, RuntimeError]:
             torch.stack([_gradient(of_image, image) for image in x]),
         ),
         "jacrev": (lambda: func.jacrev(projections)(x), jacobian(projections, x)),
+        "a vectorised jacobian": (
+            lambda: jacobian(projections, x, vectorize=True),
+            jacobian(projections, x),
+        ),
     }
     refusals = {}
     for way, (transformed, expected) in comparisons.items():
