@@ -48,6 +48,8 @@ def shortcut(
         return None
     if plan.dtype != torch.float32 or d < _LEAST_WIDTH or sparsity < _LEAST_SPARSITY or not batch:
         return None
+    if n == d and plan.is_cheapest():  # The ordinary route then needs no product for G at all.
+        return None
     steps, features = step_size * np.array(step_fractions(plan.iterations)), y.detach()
     eigenvalues, u = decompose_semidefinite(fit_for_eigh(features) if n == d else gram(features.mT))
     spectra, u = Spectra.of(eigenvalues, d), cast(u, y.dtype)

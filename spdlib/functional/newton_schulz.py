@@ -102,18 +102,20 @@ def saturation(power: int, products: bool) -> GramFunction:
     return GramFunction(on_matrices, lambda x: _sandwich(x, on_matrices(gram(x.mT), True)), 0.0)
 
 
-def products_are_faster(x: Tensor, size: int, steps: int) -> bool:
+def products_are_faster(x: Tensor, size: int, steps: int, eigh_in_float64: bool = False) -> bool:
     """Whether to run `steps` steps on size×size matrices made from x as products.
 
     `eigh` stalls an accelerator, breaks a compiled graph and has no second derivative. On a CPU it
     costs about 7 + 2000/size products, or a quarter less where products lack AVX-512. Its backward
-    pass costs 4 products, while each product's costs 2.
+    pass costs 4 products, while each product's costs 2. In float64 all that takes half as long again.
     """
     if steps > PRODUCT_STEPS:
         return False
     if not may_branch_on(x):
         return True
-    products, eigh = 3 * steps - 2, (7 + 2000 / size) * (1 if _WIDE_VECTORS else 0.75)
+    products, eigh = 3 * steps - 2.0, (7 + 2000 / size) * (1 if _WIDE_VECTORS else 0.75)
+    if eigh_in_float64:
+        products /= 1.5
     return 3 * products < eigh + 4 if x.requires_grad else products < eigh
 
 

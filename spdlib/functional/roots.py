@@ -97,7 +97,9 @@ def frobenius_root(x: Tensor, iterations: int = 5, products: bool | None = None)
     direct = working_size(y) == y.shape[-2]
     small = gram(y if direct else y.mT)  # Both have B's norm.
     norm = torch.linalg.vector_norm(small, dim=per_image(x), keepdim=True).clamp_min(FLOOR)
-    root = _chosen(newton_schulz.root, y, iterations, products)
+    if products is None:  # At a norm of 1, `fit_for_eigh` always asks for float64.
+        products = newton_schulz.products_are_faster(y, working_size(y), iterations, direct)
+    root = newton_schulz.root(iterations, products)
     if direct:
         triangle = upper_triangle(root.direct(small / norm))
     else:
