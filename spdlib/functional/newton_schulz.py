@@ -107,7 +107,7 @@ def products_are_faster(x: Tensor, size: int, steps: int, eigh_in_float64: bool 
 
     `eigh` stalls an accelerator, breaks a compiled graph and has no second derivative. On a CPU it
     costs about 7 + 2000/size products, or a quarter less where products lack AVX-512. Its backward
-    pass costs 4 products, while each product's costs 2. In float64 all that takes half as long again.
+    pass costs 4 products, while each product's costs 2. Float64 adds half to its cost.
     """
     if steps > PRODUCT_STEPS:
         return False
