@@ -170,7 +170,6 @@ def test_folders_or_lists_that_could_be_a_split_are_asked_about(tmp_path):
         ("{role}/{name}", ("lernen", "pruefen"), "pruefen"),
         ("{role}/{name}", ("0", "1"), "1"),
         ("{role}/{name}", ("set1", "set2"), "set2"),
-        ("{role}_{name}", ("lernen", "pruefen"), "pruefen"),
         ("{label}/{label}_{role}/{name}", ("lernen", "pruefen"), "pruefen"),
         ("{label}/{role}{name}", ("", "test_"), "test"),
     ],
@@ -248,6 +247,32 @@ def test_what_cannot_be_a_split_needs_no_parameter(tmp_path):
     )
     dataset = load(tmp_path)
     assert (dataset.classes, len(dataset.images)) == (["cat", "dog"], 16)
+
+
+@pytest.mark.parametrize("first", ["download ", "orig_", "left", "OIP-"])
+def test_class_folders_need_no_parameter_whatever_the_files_are_called(tmp_path, first):
+    write_set(tmp_path, "{label}/{role}{name}", (first, "unnamed"))
+    assert len(load(tmp_path).images) == 16
+
+
+@pytest.mark.parametrize("place", ["{name}", "{label}/{name}"])
+def test_columns_that_describe_the_images_need_no_parameter(tmp_path, place):
+    rows = [r | {"width": 640 << r["id"] // 12} for r in write_set(tmp_path, place)]
+    header, row = "file,width", "{path},{width}"
+    if place == "{name}":
+        rows = [r | {"site": "abcd"[r["id"] // 4]} for r in rows]
+        header, row = header + ",label,site", row + ",{label},{site}"
+    write_table(tmp_path / "about.csv", header, row, rows)
+    dataset = load(tmp_path)
+    assert (dataset.classes, len(dataset.images)) == (["cat", "dog"], 16)
+
+
+@pytest.mark.parametrize(("heading", "parts"), [("split", "abcd"), ("osa", ["train", *"bcd"])])
+def test_many_parts_are_asked_about_if_a_name_speaks_of_a_split(tmp_path, heading, parts):
+    rows = [row | {"part": parts[row["id"] // 4]} for row in write_set(tmp_path, "{name}")]
+    write_table(tmp_path / "a.csv", f"file,label,{heading}", "{name},{label},{part}", rows)
+    with pytest.raises(ValueError, match="could be your split"):
+        load(tmp_path)
 
 
 def test_a_split_in_a_format_that_we_do_not_read_is_not_replaced(tmp_path):
@@ -361,15 +386,16 @@ def test_a_parameter_that_fits_nothing_is_refused(tmp_path, options):
 PLACES = ["", "{batch}/", "{label}/", "{role}/", "{role}/{label}/", "{label}/{role}/"]
 PLACES += ["{role}/{batch}/", "{role}/{batch}/{label}/", "{batch}/{role}/{label}/"]
 PLACES += ["{role}/images/{label}/", "{label}/{label}_{role}/", "{label}/{role}_", "{role}_"]
-WORDS = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")] * 2
-WORDS += [("oppi", "koe"), ("lernen", "pruefen"), ("обучение", "проверка"), ("train", "koe")]
+KNOWN = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")] * 2
+UNKNOWN = [("oppi", "koe"), ("lernen", "pruefen"), ("обучение", "проверка"), ("train", "koe")]
 NUMBERED = [("0", "1"), ("set1", "set2")]
 
 
 def write_layout(root, place, draw):
     """Put what `place` leaves unsaid in a column, in lists or in two tables. Return the truth."""
     # The numbers in files' names, and in folders such as cat_1, count images or animals.
-    words = draw.choice(WORDS + NUMBERED * ("_" not in place))
+    # Other words in files' names are as likely to be a camera's or a website's.
+    words = draw.choice(KNOWN + UNKNOWN * (not place.endswith("_")) + NUMBERED * ("_" not in place))
     trained = draw.choice([8, 12])
     rows = write_set(root, draw.choice(["", "data/"]) + place + "{name}", words, trained)
     names = ["{path}"] + ["{name}", "{id}"] * (not place.endswith("_"))

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from spdlib.datasets.files import normal, some, stem
-from spdlib.datasets.roles import CAMERA, parse, plain_role, roles_of
+from spdlib.datasets.roles import parse, plain_role, roles_of
 from spdlib.datasets.table import Column, Table
 
 Parts = dict[str, list[str]]  # the images in each part, by the part's name
-MOST_PARTS = 10  # of a split, as in ten folds
 
 
 @dataclass
@@ -31,6 +30,15 @@ class Division:
     def repeats(self) -> bool:
         """Whether it sorts images into groups, unlike a column of measurements or notes."""
         return len(self.parts) <= sum(map(len, self.parts.values())) / 2
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it is a column of numbers such as widths, and not of codes such as 0, 1 and 2."""
+        names = self.parts.keys() - {""}
+        wholes = [re.fullmatch(r"-?(\d+)([.,]0*)?", name) for name in names]
+        are_codes = all(whole and int(whole[1]) <= 2 * len(names) for whole in wholes)
+        are_numbers = all(re.fullmatch(r"[-+]?[\d.,]+", name) for name in names)
+        return bool(self.columns) and are_numbers and not are_codes
 
     def values(self) -> dict[str, str]:
         """The name of each image's part."""
@@ -101,21 +109,17 @@ def by_tables(tables: list[Table], images: Iterable[str]) -> Division:
 
 
 def by_names(labels: dict[str, str]) -> Division:
-    """What the files' names say beside their class and number: cat_left_01.jpg says left."""
-    parts: Parts = defaultdict(list)
-    for path, label in labels.items():
-        parts[_says(re.sub(r"\d+", " ", stem(path)), label)].append(path)
-        if len(parts) > MOST_PARTS:
-            return Division("", {})
-    if "" in parts:  # names that nobody chose, among which only "test" would stand out
-        parts = {name: paths for name, paths in parts.items() if name in ("val", "test")}
-    return Division("the files' names", dict(parts))
+    """The role that the files' names give beside their class: cat_test_01.jpg says test."""
+    roles = ((_role(re.sub(r"\d+", " ", stem(path)), labels[path]), path) for path in labels)
+    parts = _group(roles)
+    if parts.pop("", None):  # among names that nobody chose, only "test" would stand out
+        parts.pop("train", None)
+    return Division("the files' names", parts)
 
 
 @lru_cache(maxsize=2**12)
-def _says(name: str, label: str) -> str:
-    role, words = parse(_without(label, name))
-    return role or " ".join(word for word in words if word not in CAMERA)
+def _role(name: str, label: str) -> str:
+    return parse(_without(label, name))[0] or ""
 
 
 def _without(label: str, name: str) -> str:

@@ -1,10 +1,13 @@
 """Choose the division that is the user's split, and stop at whatever else could be one."""
 
+import re
 from collections import Counter
 
-from spdlib.datasets.divisions import MOST_PARTS, Division, by_names
+from spdlib.datasets.divisions import Division, by_names
 from spdlib.datasets.files import some
-from spdlib.datasets.roles import BATCH, SEEDED, plain_role
+from spdlib.datasets.roles import BATCH, SEEDED, parse, plain_role
+
+MOST_FOLDS = 10
 
 
 def find_split(
@@ -71,8 +74,8 @@ def _refuse_training_on_held_out(
 
 
 def _refuse_possible_split(division: Division, labels: dict[str, str]) -> None:
-    """A split has a few parts and cuts across the classes: two mixed parts share a class."""
-    if len(division.parts) > MOST_PARTS or all(map(BATCH.fullmatch, division.parts)):
+    """A split cuts across the classes: two of its parts are mixed, and share a class."""
+    if not _has_the_parts_of_a_split(division):
         return
     rest = {labels[path] for path in labels.keys() - division.values().keys()}
     mixed = [held for held in [*division.held(labels).values(), rest] if len(held) > 1]
@@ -84,6 +87,17 @@ def _refuse_possible_split(division: Division, labels: dict[str, str]) -> None:
             f"these numbers of images: {counts}. "
             + _advice(division, min(reversed(counts), key=counts.__getitem__))
         )
+
+
+def _has_the_parts_of_a_split(division: Division) -> bool:
+    """Up to three parts. More must be numbered and of one size, as folds are, or be named so."""
+    names, sizes = division.parts.keys() - {""}, [*map(len, division.parts.values())]
+    if len(names) > MOST_FOLDS or all(map(BATCH.fullmatch, names)):
+        return False
+    if re.search("split|fold", str(division.key).lower()) or any(parse(n)[0] for n in names):
+        return True
+    are_folds = len({re.sub(r"\d", "", n) for n in names}) == 1 and max(sizes) <= 1.25 * min(sizes)
+    return (len(names) <= 3 or are_folds) and not division.is_measured
 
 
 def _advice(division: Division, name: str) -> str:

@@ -35,6 +35,7 @@ def find_labels(
         classes = folders[0].values() if folders else {}
         columns = [c for c in columns if c.repeats and not (c.roles(test_split) or c.roles())]
         rivals = [column for column in columns if _sorts_otherwise(column, classes)] + folders
+        rivals = [rival for rival in rivals if not rival.is_measured] or rivals
     if rivals[1:]:
         readings = (f"{d.source}, with {some([*d.parts], 4)} (labels_from={d.key})" for d in rivals)
         raise ValueError(

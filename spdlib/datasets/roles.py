@@ -18,9 +18,8 @@ WORDS = {
 FILLER = "set|split|data(set)?|images?|imgs?"
 ROLE = re.compile("|".join(f"(?P<{role}>({words})({FILLER})?)" for role, words in WORDS.items()))
 SEEDED = "seeded"  # the value of `test_split` that pools all the images
-# Names that say how images were stored or taken, and so aren't asked about.
+# A name that says how images were stored, and so isn't asked about.
 BATCH = re.compile(r"batch[\W_]*\d+", re.IGNORECASE)
-CAMERA = {"dji", "dsc", "dscf", "dscn", "gopr", "p", "photo", "pxl", "screenshot"}
 
 
 @lru_cache(maxsize=2**16)
