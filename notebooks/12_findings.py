@@ -400,6 +400,9 @@ contrasts = {
     "Plain covariance − GAP, without it": ("covariance", "GAP"),
 }
 compare("order", "Second order against first order.", contrasts)
+summary.say(
+    question, "First order is GAP. Where a backbone has a class token, both sides get it too."
+)
 for sample in samples:
     words = [
         f"{gains[study].mean:+z.1f} points on {name} ({gains[study].verdict})"

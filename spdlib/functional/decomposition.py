@@ -1,8 +1,11 @@
 """Eigendecompositions A = UΛUᵀ of symmetric matrices (..., d, d)."""
 
+import functools
 import math
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from threading import main_thread
 
 import torch
 from torch import Tensor
@@ -14,8 +17,8 @@ Decomposition = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 #: Up to this side LAPACK uses one thread, and torch gives it one matrix after another.
 _SEQUENTIAL_SIDE = 25
-#: This many entries take about a millisecond, which pays for starting a thread.
-_ENTRIES_PER_THREAD = 2**14
+#: This many entries take about 0.2 ms, which pays for waking a thread.
+_ENTRIES_PER_THREAD = 3000
 
 
 def decompose(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,14 +49,24 @@ def decompose_keeping_signs(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _eigh_on_cpu(a: Tensor) -> tuple[Tensor, Tensor]:
-    """`eigh`, with a large batch of small matrices shared among torch's number of threads."""
-    wanted = a.numel() // _ENTRIES_PER_THREAD if a.shape[-1] <= _SEQUENTIAL_SIDE else 1
-    if wanted < 2 or torch.get_num_threads() < 2 or not may_branch_on(a):
+    """`eigh`, with a batch of small matrices shared among torch's number of threads."""
+    wanted = min(a.numel() // _ENTRIES_PER_THREAD, torch.get_num_threads())
+    # Once the main thread has ended, a pool takes no more work.
+    if (
+        wanted < 2
+        or a.shape[-1] > _SEQUENTIAL_SIDE
+        or not (may_branch_on(a) and main_thread().is_alive())
+    ):
         # This reads a's lower triangle, as eigh(a) does, and is about 5% faster.
         return torch.linalg.eigh(a.mT, "U")
-    first, *others = a.detach().flatten(0, -3).mT.chunk(min(wanted, torch.get_num_threads()))
-    with ThreadPoolExecutor(len(others)) as pool:
-        started = [pool.submit(torch.linalg.eigh, part, "U") for part in others]
-        parts = [torch.linalg.eigh(first, "U"), *(part.result() for part in started)]
+    first, *others = a.detach().flatten(0, -3).mT.chunk(wanted)
+    started = [_pool(os.getpid()).submit(torch.linalg.eigh, part, "U") for part in others]
+    parts = [torch.linalg.eigh(first, "U"), *(part.result() for part in started)]
     eigenvalues = torch.cat([values for values, _ in parts]).view(a.shape[:-1])
     return eigenvalues, torch.cat([u.mT for _, u in parts]).view(a.shape).mT
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked one has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="spdlib")
