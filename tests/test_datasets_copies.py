@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from image_trees import write_classes
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.datasets import load_digits
@@ -102,6 +104,17 @@ def test_parts_at_any_angle_on_a_belt_are_no_turned_copies():
     shots = [ImageOps.crop(part.rotate(angle), 32) for angle in generator.uniform(0, 360, 80)]
     small = np.stack([shot.resize((survey.SIDE,) * 2) for shot in shots])
     assert turned.turned_pairs(small, np.full(80, 20)) == []
+
+
+@given(st.integers(0, 2**31), st.integers(2, 12))
+def test_blank_and_bare_images_do_not_upset_the_search(seed, count):
+    generator, ramp = np.random.default_rng(seed), np.arange(24)[:, None, None]
+    shapes = [0 * ramp, 10 * ramp, ramp == 12, 255 * (ramp == 0), 255 * (ramp % 2), 255 + 0 * ramp]
+    bare = [np.broadcast_to(shapes[i], (24, 24, 3)) for i in generator.integers(6, size=count)]
+    photo = np.asarray(photograph(seed).resize((24, 24)))
+    small = np.uint8([photo, np.rot90(photo), *bare])
+    pairs = copies.similar_pairs(small, [4] * len(small))
+    assert [pair for pair in pairs if pair[0] < 2] == [(0, 1)]
 
 
 def test_digits_are_no_copies():

@@ -36,8 +36,8 @@ class KeptViews:
         self._lock = Lock()
         self._file: IO[bytes] | None = None
         self._room = 0.0
-        #: Each view's offset, and the black and white that it was given, by kind of value.
-        self._places: dict[str, tuple[int, Decoding]] = {}
+        #: Each view's offset, and for over 8 bits its kind of value and its black and white.
+        self._places: dict[str, tuple[int, str | None, list[float] | None]] = {}
         self._extremes: dict[str, Span] = {}
 
     def keep(self, path: Path, content: str, picture: Picture) -> None:
@@ -48,23 +48,22 @@ class KeptViews:
         with suppress(OSError):  # A view that can't be written is decoded again.
             if not self._has_room():
                 return
-            levels = {span.kind: self._likely_levels(span)} if (span := picture.span) else {}
-            pixels = view_for_scoring(
-                picture, next(iter(levels.values()), None), self.dataset, size
-            )
+            kind = picture.span.kind if picture.span else None
+            levels = self._likely_levels(picture.span) if picture.span else None
+            pixels = view_for_scoring(picture, levels, self.dataset, size)
             view = pixels.permute(1, 2, 0).contiguous().numpy()
             with self._lock:
                 assert self._file
                 offset = self._file.tell()
                 if self._file.write(view.data) == view.size:
-                    self._places[content] = offset, levels
+                    self._places[content] = offset, kind, levels
 
     def get(self, content: str, decoding: Decoding | None) -> Tensor | None:
         """The view as bytes (size, size, 3), if it is here and has the levels of `decoding`."""
         if self._file is None or content not in self._places:
             return None
-        offset, levels = self._places[content]
-        if any(levels[kind] != black_and_white(kind, decoding) for kind in levels):
+        offset, kind, levels = self._places[content]
+        if kind and levels != black_and_white(kind, decoding):
             return None
         # Forked loader workers share the file's position, which a map doesn't depend on.
         mapped = np.memmap(self._file, np.uint8, "r", offset, self.shape)
