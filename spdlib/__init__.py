@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from spdlib.inference import embed, load_model, predict
     from spdlib.model import create_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Pooling",
     "create_head",
