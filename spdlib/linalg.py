@@ -17,10 +17,11 @@ from spdlib.functional import covariance as moments
 from spdlib.functional import differences
 from spdlib.functional.decomposition import decompose
 from spdlib.functional.derivatives import on_real_values
+from spdlib.functional.differences import Map
 from spdlib.functional.dtypes import at_least_float32, cast, no_autocast
 from spdlib.functional.products import precise
 from spdlib.functional.sice import sparse_inverse
-from spdlib.functional.spectral import Map, matrix_function
+from spdlib.functional.spectral import matrix_function
 
 __all__ = [
     "covariance",
@@ -74,7 +75,9 @@ def powm(a: Tensor, power: float) -> Tensor:
 
     if power != int(power):
         domain: Domain = "positive semidefinite" if power > 0 else "positive definite"
-        return _apply("powm", a, domain, fractional_power)
+        # A tiny power is almost constant, and a quotient of its values would cancel.
+        g = partial(differences.of_any, fractional_power) if abs(power) < 0.01 else None
+        return _apply("powm", a, domain, fractional_power, g)
     domain = "symmetric" if power >= 0 else "invertible"
     return _apply("powm", a, domain, whole_power, partial(differences.of_any, whole_power))
 
@@ -180,7 +183,7 @@ def _decompose_within(
     eps = torch.finfo(torch.float64 if given == torch.float64 else torch.float32).eps
     # The usual case takes one look at the whole batch. The comparisons are false for NaN.
     low, high = map(Tensor.item, eigenvalues.aminmax()) if eigenvalues.numel() else (1, 1)
-    if high < math.inf and (domain == "symmetric" or low > 2 * eps * high):
+    if high < math.inf and low > (-math.inf if domain == "symmetric" else 2 * eps * high):
         return eigenvalues, u
     _refuse(name, "finite", ~eigenvalues.isfinite().all(-1), "holds NaN or infinity")
     largest = eigenvalues.abs().amax(-1)

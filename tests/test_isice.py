@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_agrees, correlated_features, output_and_gradient, relative_error
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from spdlib import create_head, laws, reference
 from spdlib.functional import isice_shortcut, projected_steps
@@ -245,3 +246,11 @@ def test_the_laws_hold_at_a_width_that_takes_the_shortcut(law, monkeypatch):
     for module in (laws.tools, laws.inputs, laws.derivatives, numerics):
         monkeypatch.setattr(module, "WIDTH", 32)
     assert law("isice") is None
+
+
+@pytest.mark.parametrize(("d", "n"), [(32, 196), (64, 49), (64, 196), (256, 49)])
+def test_checkpointing_may_keep_the_products(d, n):
+    x = (correlated_features(2, d, n) * torch.randn(2, d, 1).exp()).float()
+    keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.bmm.default])
+    checkpointed = partial(checkpoint, isice, use_reentrant=False, context_fn=keep)
+    torch.testing.assert_close(output_and_gradient(checkpointed, x), output_and_gradient(isice, x))

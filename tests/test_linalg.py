@@ -2,6 +2,7 @@
 
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from support import correlated_features, output_and_gradient, relative_error
 
 from spdlib import linalg, reference
+from spdlib.functional import decomposition
 from spdlib.functional.spectral import matrix_function
 
 SCALES = [1e-12, 1e-8, 1.0, 1e5, 1e12]
@@ -178,8 +180,9 @@ def test_a_matrix_outside_the_domain_is_named(function, matrix, words, scale):
 
 
 def test_other_input_is_refused():
-    with pytest.raises(ValueError, match="NaN or infinity"):
-        linalg.expm(torch.tensor([[torch.inf]]))
+    for infinity in (torch.inf, -torch.inf):
+        with pytest.raises(ValueError, match="NaN or infinity"):
+            linalg.expm(torch.tensor([[infinity]]))
     with pytest.raises(
         ValueError, match=re.escape("square matrices (..., d, d), got shape (2, 3)")
     ):
@@ -259,3 +262,31 @@ def test_matrices_of_very_different_scales_share_a_batch():
     skewed[0, 0, 1] += 1e-13
     with pytest.raises(ValueError, match=re.escape("index [0] is not")):
         linalg.inv_sqrtm(skewed)
+
+
+def test_a_large_batch_needs_no_threads_while_python_exits(monkeypatch):
+    a, closed = linalg.covariance(torch.randn(200, 8, 40)), ThreadPoolExecutor()
+    expected = linalg.logm(a)
+    closed.shutdown()
+    monkeypatch.setattr(decomposition, "_pool", lambda _: closed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    torch.testing.assert_close(linalg.logm(a), expected)
+
+
+def test_input_and_output_may_be_changed_in_place_afterwards():
+    def overwriting(leaf):
+        a = leaf.clone()
+        result = linalg.logm(a)
+        a.zero_()
+        return result.add_(1)
+
+    a = with_eigenvalues(1, 2, 3)
+    gradient, expected = (output_and_gradient(f, a)[1] for f in (overwriting, linalg.logm))
+    torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize("power", [1e-5, -1e-3, 0.011])
+def test_the_float32_gradient_of_a_tiny_power(power):
+    a, f = with_eigenvalues(1, 1, 2, 30), partial(linalg.powm, power=power)
+    actual, expected = (output_and_gradient(f, m)[1] for m in (a.float(), a))
+    assert relative_error(actual, expected) < 1e-5

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from threading import main_thread
 
 import torch
 from torch import Tensor
@@ -51,16 +50,14 @@ def decompose_keeping_signs(a: Tensor) -> tuple[Tensor, Tensor]:
 def _eigh_on_cpu(a: Tensor) -> tuple[Tensor, Tensor]:
     """`eigh`, with a batch of small matrices shared among torch's number of threads."""
     wanted = min(a.numel() // _ENTRIES_PER_THREAD, torch.get_num_threads())
-    # Once the main thread has ended, a pool takes no more work.
-    if (
-        wanted < 2
-        or a.shape[-1] > _SEQUENTIAL_SIDE
-        or not (may_branch_on(a) and main_thread().is_alive())
-    ):
+    if wanted < 2 or a.shape[-1] > _SEQUENTIAL_SIDE or not may_branch_on(a):
         # This reads a's lower triangle, as eigh(a) does, and is about 5% faster.
         return torch.linalg.eigh(a.mT, "U")
     first, *others = a.detach().flatten(0, -3).mT.chunk(wanted)
-    started = [_pool(os.getpid()).submit(torch.linalg.eigh, part, "U") for part in others]
+    try:
+        started = [_pool(os.getpid()).submit(torch.linalg.eigh, part, "U") for part in others]
+    except RuntimeError:  # While Python exits, a pool takes no more work.
+        return torch.linalg.eigh(a.mT, "U")
     parts = [torch.linalg.eigh(first, "U"), *(part.result() for part in started)]
     eigenvalues = torch.cat([values for values, _ in parts]).view(a.shape[:-1])
     return eigenvalues, torch.cat([u.mT for _, u in parts]).view(a.shape).mT

@@ -1,7 +1,8 @@
 """The entries of S that G pushes towards 0 harder than λ does.
 
 For these alone, iSICE's steps are no soft threshold: their positive and their negative part move
-together, at a speed of 2|G|, until the first is used up.
+together, at a speed of 2|G|, until the first is used up. `projected_steps` walks through the same
+steps in torch, for any device and for λ and η that are learned.
 """
 
 import numpy as np
@@ -26,7 +27,8 @@ def find_opposed(
     # Each image takes as many rows as the one that needs most, its heavy ones first.
     chosen = np.argsort(~is_heavy, kind="stable")[:, : is_heavy.sum(-1).max()]
     batch = np.arange(len(w))[:, None]
-    g = product(torch.from_numpy(v.numpy()[batch, chosen]) * of_g.unsqueeze(-2), v.mT).numpy()
+    weighted = torch.from_numpy(v.numpy()[batch, chosen]) * of_g.unsqueeze(-2)
+    g = product(weighted, v.mT).numpy().copy()  # Checkpointing may keep the product itself.
     g[batch, np.arange(chosen.shape[1]), chosen] += g_zero
 
     strong = np.flatnonzero(np.abs(g) > sparsity)

@@ -32,7 +32,7 @@ from spdlib.functional.triangle import plus_transpose, symmetric_matrix, upper_t
 _LEAST_WIDTH = 32
 #: Below this λ the opposed entries are no longer few.
 _LEAST_SPARSITY = 0.005
-#: An estimate may use less than the `ERROR_BUDGET`. This also keeps gradients within about 1e-4.
+#: An estimate may use less than the `ERROR_BUDGET`. This also keeps the gradient's error small.
 _ESTIMATE_BUDGET = 1.2e-5
 
 
@@ -76,8 +76,7 @@ def _sharing_error(end: Tensor, u: Tensor, spectra: Spectra, steps: np.ndarray) 
     misses the share of that change which the earlier steps had brought about.
     """
     s, inverse = from_numpy(spectra.s), from_numpy(spectra.inverse)
-    move = product(product(u.mT, symmetric_matrix(end)), u)
-    move.diagonal(0, -2, -1).sub_(s[0])
+    move = product(product(u.mT, symmetric_matrix(end)), u) - torch.diag_embed(s[0])
     change = torch.linalg.matrix_norm(across(inverse).div_(across(s)).mul_(move)).numpy()
     return 2 * change * (steps * (steps.cumsum() - steps)).sum() / steps.sum()
 
@@ -93,7 +92,8 @@ class _LongStep(torch.autograd.Function):
         v = u if n == d else product(y, u)
         weights, at_zero = spectra.weights(n)
         of_s, of_g, of_trace = cast(from_numpy(weights[0]), y.dtype)
-        w = composed(v, torch.add(of_s, of_g, alpha=length)).numpy()
+        # Selective checkpointing keeps a product for later, and wouldn't see NumPy write to it.
+        w = composed(v, torch.add(of_s, of_g, alpha=length)).numpy().copy()
         w.reshape(batch, -1)[:, :: d + 1] += at_zero[0] + length * at_zero[1]
 
         places, start, push = find_opposed(w, length, v, of_g, at_zero[1], sparsity)
@@ -126,13 +126,16 @@ class _LongStep(torch.autograd.Function):
             if n < d:
                 diagonal = ctx.length * h.diagonal(0, -2, -1).sum(-1)
                 diagonal.index_add_(0, images, excess * (rows == columns))
-                grad_trace += diagonal * from_numpy(ctx.at_zero[2, :, 0])
+                _, _, of_trace_at_zero = from_numpy(ctx.at_zero)
+                grad_trace += diagonal * of_trace_at_zero[:, 0]
 
             gaps = across(from_numpy(ctx.spectra.a[..., :n]))
-            slopes = cast(across(from_numpy(ctx.weights[:, :2])).div_(gaps), v.dtype)
-            inner = inner_s.mul_(slopes[0]).addcmul_(inner_g, slopes[1])
+            rises = across(from_numpy(ctx.weights[:, :2]))  # of S and of G
+            slopes_s, slopes_g = cast(rises.div_(gaps), v.dtype)
+            inner = inner_s.mul_(slopes_s).addcmul_(inner_g, slopes_g)
             inner.diagonal(0, -2, -1).add_(grad_trace[:, None] * ctx.spectra.trace_slopes(n))
             left = product(v, inner)
             if n < d:
                 left.addcmul_(hv_s, of_s.unsqueeze(-2)).addcmul_(hv_g, of_g.unsqueeze(-2))
+            # H counts each entry twice, as Y's gradient needs and A's doesn't.
             return product(left, u.mT if n < d else u.mT / 2), *[None] * 4

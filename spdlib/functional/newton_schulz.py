@@ -10,8 +10,9 @@ from torch import Tensor
 
 from spdlib.functional.covariance import gram
 from spdlib.functional.derivatives import may_branch_on
+from spdlib.functional.differences import Map
 from spdlib.functional.products import product
-from spdlib.functional.spectral import GramFunction, Map, by_eigenvalues
+from spdlib.functional.spectral import GramFunction, by_eigenvalues
 from spdlib.functional.triangle import upper_triangle
 
 Times = Callable[[Tensor, Tensor], Tensor]

@@ -43,14 +43,14 @@ def matrix_function(
     gives G from the eigenvalues, f must accept complex numbers, as arithmetic, sqrt and log do.
     Nothing is checked here: `spdlib.linalg` does that for a user's matrices.
 
-    A caller that `is_rederived` sees to H's symmetry and to second derivatives, so A isn't kept.
+    A caller that `is_rederived` sees to H's symmetry and to second derivatives itself.
     """
     g = divided_differences or partial(differences.of_any, f)
     if is_transformed(a):
         eigenvalues, u = on_real_values(decomposition, a)
         return u @ _in_eigenbasis(torch.lerp(a, a.mT, 0.5), eigenvalues, u, f, g) @ u.mT
     if a.requires_grad:
-        return _MatrixFunction.apply(a, f, g, decomposition, is_rederived)
+        return _MatrixFunction.apply(a, f, g, decomposition, is_rederived)[0]
     eigenvalues, u = decomposition(a)
     return composed(u, f(eigenvalues))
 
@@ -131,23 +131,28 @@ def _in_eigenbasis(a: Tensor, eigenvalues: Tensor, u: Tensor, f: Map, g: Map) ->
 
 
 class _MatrixFunction(torch.autograd.Function):
+    """(f(A), Λ). As an output Λ depends on A, which lets it refuse a second derivative."""
+
     @staticmethod
     def forward(
         ctx: Any, a: Tensor, f: Map, g: Map, decomposition: Decomposition, is_rederived: bool
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         eigenvalues, u = decomposition(a)
-        ctx.save_for_backward(eigenvalues, u, None if is_rederived else a)
-        ctx.g = g
-        return composed(u, f(eigenvalues))
+        ctx.save_for_backward(eigenvalues, u)
+        ctx.g, ctx.is_rederived = g, is_rederived
+        return composed(u, f(eigenvalues)), eigenvalues
 
     @staticmethod
-    def backward(ctx: Any, h: Tensor) -> tuple[Tensor | None, ...]:
-        eigenvalues, u, a = ctx.saved_tensors
-        h, u_t = h if a is None else torch.lerp(h, h.mT, 0.5), u.mT
+    def backward(ctx: Any, h: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        eigenvalues, u = ctx.saved_tensors
+        if not ctx.is_rederived:
+            h = torch.lerp(h, h.mT, 0.5)
+        slopes, u_t = cast(ctx.g(eigenvalues.detach()), u.dtype), u.mT
         with no_autocast(h):
-            inner = product(product(u_t, h), u).mul_(cast(ctx.g(eigenvalues), u.dtype))
-            gradient = product(product(u, inner), u_t)
-        return gradient if a is None else without_second_derivative(gradient, a), *[None] * 4
+            gradient = product(product(u, product(product(u_t, h), u).mul_(slopes)), u_t)
+        if torch.is_grad_enabled() and not ctx.is_rederived:
+            gradient = without_second_derivative(gradient, cast(eigenvalues, u.dtype)[..., None])
+        return gradient, None, None, None, None
 
 
 class _ThroughPositions(torch.autograd.Function):
