@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import unicodedata
 import zipfile
 from itertools import product
@@ -227,8 +228,10 @@ def test_class_folders_are_recognised_at_different_depths(tmp_path, second):
 def test_a_file_that_names_the_images_may_be_the_split(tmp_path):
     rows = write_set(tmp_path, "{label}/{name}")
     (tmp_path / "jako.json").write_text(json.dumps({"koe": [row["path"] for row in rows[12:]]}))
-    with pytest.raises(ValueError, match=r"jako\.json .* test_split=seeded"):
+    with pytest.raises(ValueError, match=r"jako\.json .* labels_from=1"):
         load(tmp_path)
+    with pytest.raises(ValueError, match=r"jako\.json .* test_split=seeded"):
+        load(tmp_path, labels_from=1)
 
 
 def test_what_cannot_be_a_split_needs_no_parameter(tmp_path):
@@ -335,6 +338,8 @@ def test_what_a_table_leaves_out_is_named(tmp_path):
         (["data/train/cat", "data/train/dog", "test/cat", "test/dog"], "test_split"),
         (["cat", "dog", "more/cat", "more/dog"], "ambiguous"),
         (["train/cat", "train/dog", "unsorted"], "ambiguous"),
+        (["labelled/cat", "labelled/dog", "unlabelled"], "ambiguous"),
+        (["photos/a", "photos/b", "photos/c", "photos/d", "plots", "logos", "new"], "ambiguous"),
         (["train_cats", "train_dogs", "test_cats", "test_dogs"], "no class folders"),
     ],
 )
@@ -351,6 +356,8 @@ def test_doubtful_folders_are_refused(tmp_path, folders, message):
         ["valid", "invalid"],
         ["cat/images", "dog/images"],
         ["cat/siamese", "cat/tabby", "dog/pug", "dog/husky"],
+        ["cat/siamese", "cat/tabby", "dog", "emu", "fox"],
+        ["cat", "cat/more", "cat/old", "dog"],
         ["A+", "A-", "A"],
     ],
 )
@@ -381,6 +388,100 @@ def test_a_parameter_that_fits_nothing_is_refused(tmp_path, options):
     write_set(tmp_path, "{role}/{label}/{name}")
     with pytest.raises(ValueError, match="".join(f"{k}={v}" for k, v in options.items())):
         load(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("place", "header", "row"),
+    [("{name}", ",scanner", ",s{scanner}"), ("{batch}/{name}", "", "")],
+)
+def test_numbers_may_be_the_labels(tmp_path, place, header, row):
+    rows = write_set(tmp_path, place)
+    rows = [r | {"dose": 100 * (r["id"] % 2), "scanner": r["id"] // 4} for r in rows]
+    write_table(tmp_path / "a.csv", "file,dose" + header, "{path},{dose}" + row, rows)
+    with pytest.raises(ValueError, match=r"ambiguous.*labels_from=dose"):
+        load(tmp_path)
+    assert load(tmp_path, labels_from="dose", test_split="seeded").classes == ["0", "100"]
+
+
+@pytest.mark.parametrize(
+    ("file", "namesake"), [("license_plates.csv", "x.png"), ("split.csv", "split.png")]
+)
+def test_a_table_is_read_whatever_its_name_resembles(tmp_path, file, namesake):
+    write_table(
+        tmp_path / file, "file,part", "{path},{role}", write_set(tmp_path, "{label}/{name}")
+    )
+    write_images(tmp_path, namesake)
+    assert understood(load(tmp_path)) == TRUTH
+
+
+def test_a_file_for_each_image_is_no_table(tmp_path):
+    for row in write_set(tmp_path, "{label}/{name}"):
+        (tmp_path / row["path"]).with_suffix(".txt").write_text("0 .5 .5\n1 .2 .5\n1 .3 .5")
+    assert len(load(tmp_path).images) == 16
+
+
+def test_row_numbers_are_not_taken_for_the_files(tmp_path):
+    rows = write_set(tmp_path, "{name}")
+    rows = [row | {"n": n} for n, row in enumerate(reversed(rows))]
+    write_table(tmp_path / "a.csv", "ID,Foto,label,part", "{n},{id},{label},{role}", rows)
+    with pytest.raises(ValueError, match="call one of them 'file'"):
+        load(tmp_path)
+    for header in ("ID,file,label,part", ",id,label,part"):
+        write_table(tmp_path / "a.csv", header, "{n},{id},{label},{role}", rows)
+        assert understood(load(tmp_path)) == TRUTH
+
+
+def test_folders_are_no_classes_beside_a_file_that_may_say_otherwise(tmp_path):
+    shards, batches = tmp_path / "shards", tmp_path / "batches"
+    rows = write_set(shards, "{role}/shard_{batch}/{name}")
+    (shards / "about.json").write_text(json.dumps({r["path"]: r["label"] for r in rows}))
+    rows = write_set(batches, "{batch}/IMG_{name}")
+    write_table(batches / "results.csv", "sample,finding", "{id},{label}", rows)
+    for root, level in [(shards, 2), (batches, 1)]:
+        with pytest.raises(ValueError, match=f"gives no labels.*labels_from={level}"):
+            load(root)
+        assert len(load(root, labels_from=level).images) == 16
+
+
+def test_a_file_that_agrees_with_the_class_folders_needs_no_parameter(tmp_path):
+    rows = write_set(tmp_path, "{role}/{label}/{name}")
+    (tmp_path / "about.json").write_text(json.dumps({r["path"]: r["label"] for r in rows}))
+    assert understood(load(tmp_path)) == TRUTH
+
+
+def test_what_a_seeded_split_ignores_is_named(tmp_path):
+    rows = [r | {"site": "abcd"[r["id"] // 4]} for r in write_set(tmp_path, "{name}")]
+    write_table(tmp_path / "a.csv", "file,label,site", "{path},{label},{site}", rows)
+    with pytest.warns(UserWarning, match=r"the column 'site' of a\.csv \(as a split\)$"):
+        check_images(load(tmp_path))
+    check_images(load(tmp_path, test_split="seeded"))
+
+
+def test_a_note_on_a_few_images_needs_no_parameter(tmp_path):
+    rows = [{"n": n, "label": n % 2, "note": "blurry" * (n < 2)} for n in range(40)]
+    write_images(tmp_path, *(f"a{n}.png" for n in range(40)))
+    write_table(tmp_path / "a.csv", "file,label,note", "a{n}.png,{label},{note}", rows)
+    assert len(load(tmp_path).images) == 40
+    write_table(tmp_path / "a.csv", "file,label,is_test", "a{n}.png,{label},{note}", rows)
+    with pytest.raises(ValueError, match="could be your split"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train1": (0, 12), "test1": (12, 16), "train2": (4, 16), "test2": (0, 4)},
+        {"train": (0, 8), "val": (8, 12), "trainval": (0, 12), "test": (12, 16)},
+    ],
+)
+def test_the_advice_on_overlapping_lists_works(tmp_path, lists):
+    rows = write_set(tmp_path, "{label}/{name}")
+    for name, (start, end) in lists.items():
+        write_table(tmp_path / f"{name}.txt", "", "{path}", rows[start:end])
+    with pytest.raises(ValueError, match="would be trained on") as error:
+        load(tmp_path)
+    advised = re.search(r"test_split=(\w+)", str(error.value))[1]
+    assert understood(load(tmp_path, test_split=advised)) == TRUTH
 
 
 PLACES = ["", "{batch}/", "{label}/", "{role}/", "{role}/{label}/", "{label}/{role}/"]

@@ -192,7 +192,7 @@ def test_a_test_split_of_fewer_bits_is_refused_but_one_faint_image_is_not(tmp_pa
         check_images(load_dataset("folder", tmp_path))
     for path in (path for path in images if path.startswith("test")):
         tifffile.imwrite(tmp_path / path, deep(images[path][..., 0], 12))
-    with pytest.raises(ValueError, match=r"in test/a/0\.tif, .* bit depth seems to be lower"):
+    with pytest.raises(ValueError, match=r"in test/a/0\.tif, .* lower bit depth"):
         check_images(load_dataset("folder", tmp_path))
 
 

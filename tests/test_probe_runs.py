@@ -221,7 +221,7 @@ def test_the_bit_depth_of_the_training_images_is_kept_for_predict(probe, images,
     Image.fromarray(red // 2).save(tmp_path / "shallow.png")
     of_8_bits = spdlib.load_model(train(probe()))
     for trained in (model, of_8_bits):
-        with pytest.raises(ValueError, match=r"shallow\.png: .* bit depth seems to be lower"):
+        with pytest.raises(ValueError, match=r"shallow\.png: .* lower bit depth"):
             spdlib.predict(trained, tmp_path / "shallow.png")
 
     Image.fromarray(np.sort(red) // 3).save(root / "train/a_red/empty_field.png")

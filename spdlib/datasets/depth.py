@@ -15,8 +15,8 @@ from spdlib.datasets.index import Decoding
 USUAL: Decoding = {"integer": [0, 65535], "float": [0, 1]}
 NEARLY_FLAT = "under 16 grey levels remain, so the bit depths may be mixed, of"
 TOO_FAINT = (
-    "under 16 grey levels remain, far fewer than in any training image, so the bit depth seems to "
-    "be lower; save with the same range of values as the training images"
+    "under 16 grey levels remain, far fewer than in any training image, so it is blank or has a "
+    "lower bit depth; save with the training images' range of values, or train on such images too"
 )
 
 
@@ -93,11 +93,11 @@ def least_ranges(spans: Iterable[Span | None]) -> dict[str, float]:
 def is_too_faint(span: Span | None, decoding: Decoding | None, least: dict[str, float]) -> bool:
     """Whether an image is nearly flat, and far more so than any whose `least_ranges` are given.
 
-    It was then most likely saved with fewer bits, and a model would see a blank.
+    A model would see a blank, and has been trained on none.
     """
     if span is None or not is_nearly_flat(span, decoding):
         return False
-    return span.high - span.low < least.get(span.kind, math.inf) / 2
+    return span.high - span.low < least.get(span.kind, math.inf) / 4
 
 
 def to_8_bits(values: np.ndarray, levels: list[float]) -> np.ndarray:

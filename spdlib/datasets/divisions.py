@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from spdlib.datasets.files import normal, some, stem
-from spdlib.datasets.roles import parse, plain_role, roles_of
+from spdlib.datasets.roles import BATCH, parse, plain_role, roles_of
 from spdlib.datasets.table import Column, Table
 
 Parts = dict[str, list[str]]  # the images in each part, by the part's name
@@ -39,6 +39,11 @@ class Division:
         are_codes = all(whole and int(whole[1]) <= 2 * len(names) for whole in wholes)
         are_numbers = all(re.fullmatch(r"[-+]?[\d.,]+", name) for name in names)
         return bool(self.columns) and are_numbers and not are_codes
+
+    @property
+    def is_batches(self) -> bool:
+        """Whether its names, such as batch1 and batch2, only say how the images were stored."""
+        return all(map(BATCH.fullmatch, self.parts.keys() - {""}))
 
     def values(self) -> dict[str, str]:
         """The name of each image's part."""

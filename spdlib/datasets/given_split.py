@@ -5,9 +5,11 @@ from collections import Counter
 
 from spdlib.datasets.divisions import Division, by_names
 from spdlib.datasets.files import some
-from spdlib.datasets.roles import BATCH, SEEDED, parse, plain_role
+from spdlib.datasets.roles import SEEDED, parse, plain_role
 
 MOST_FOLDS = 10
+#: Up to this share of the images, a mark such as "blurry" is a note and no split.
+FEW = 0.05
 
 
 def find_split(
@@ -62,24 +64,29 @@ def _refuse_training_on_held_out(
 ) -> None:
     """No image is trained on while a division calls it test or val. A class may be "valid"."""
     names = division.roles(test_split)
+    is_settled = test_split is not None and "train" in names.values()
     for name, paths in division.parts.items():
-        role = names.get(name) or plain_role(name)
+        role = names.get(name) or (None if is_settled else plain_role(name))
         if role == "test" or (role == "val" and not test_split and labels[paths[0]] != name):
             for path in (path for path in paths if roles.get(path) == "train"):
+                tested = next((other for other in names if names[other] == "test"), name)
                 raise ValueError(
                     f"{path} would be trained on, but it is called {name} by {division.source}. "
-                    f"{_advice(division, name)}. Where two splits disagree, write HEADING:VALUE or "
-                    f"LEVEL:FOLDER. If {name} is a class, set labels_from"
+                    f"{_advice(division, tested if role == 'val' else name)}. Where two splits "
+                    f"disagree, write HEADING:VALUE or LEVEL:FOLDER. If {name} is a class, or a "
+                    "table lists only some of your images, set labels_from"
                 )
 
 
-def _refuse_possible_split(division: Division, labels: dict[str, str]) -> None:
-    """A split cuts across the classes: two of its parts are mixed, and share a class."""
-    if not _has_the_parts_of_a_split(division):
-        return
+def cuts_across(division: Division, labels: dict[str, str]) -> bool:
+    """Whether two of its parts each hold several classes and share one, as a split's do."""
     rest = {labels[path] for path in labels.keys() - division.values().keys()}
     mixed = [held for held in [*division.held(labels).values(), rest] if len(held) > 1]
-    if max(Counter(label for held in mixed for label in held).values(), default=0) > 1:
+    return max(Counter(label for held in mixed for label in held).values(), default=0) > 1
+
+
+def _refuse_possible_split(division: Division, labels: dict[str, str]) -> None:
+    if _has_the_parts_of_a_split(division, len(labels)) and cuts_across(division, labels):
         classes = sorted({*labels.values()})
         counts = {name: len(paths) for name, paths in division.parts.items()}
         raise ValueError(
@@ -89,15 +96,18 @@ def _refuse_possible_split(division: Division, labels: dict[str, str]) -> None:
         )
 
 
-def _has_the_parts_of_a_split(division: Division) -> bool:
+def _has_the_parts_of_a_split(division: Division, images: int) -> bool:
     """Up to three parts. More must be numbered and of one size, as folds are, or be named so."""
     names, sizes = division.parts.keys() - {""}, [*map(len, division.parts.values())]
-    if len(names) > MOST_FOLDS or all(map(BATCH.fullmatch, names)):
+    key = str(division.key).lower()
+    if len(names) > MOST_FOLDS or division.is_batches:
         return False
-    if re.search("split|fold", str(division.key).lower()) or any(parse(n)[0] for n in names):
+    if re.search("split|fold", key) or any(parse(name)[0] for name in [key, *names]):
         return True
+    if division.is_measured or sum(len(division.parts[name]) for name in names) <= FEW * images:
+        return False
     are_folds = len({re.sub(r"\d", "", n) for n in names}) == 1 and max(sizes) <= 1.25 * min(sizes)
-    return (len(names) <= 3 or are_folds) and not division.is_measured
+    return len(names) <= 3 or are_folds
 
 
 def _advice(division: Division, name: str) -> str:

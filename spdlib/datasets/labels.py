@@ -34,8 +34,10 @@ def find_labels(
         folders = _class_folders(levels, test_split)
         classes = folders[0].values() if folders else {}
         columns = [c for c in columns if c.repeats and not (c.roles(test_split) or c.roles())]
-        rivals = [column for column in columns if _sorts_otherwise(column, classes)] + folders
-        rivals = [rival for rival in rivals if not rival.is_measured] or rivals
+        columns = [column for column in columns if _sorts_otherwise(column, classes)]
+        # Grades and doses look like widths, so only class folders outrank such numbers.
+        outranked = folders and not folders[0].is_batches and all(c.is_measured for c in columns)
+        rivals = folders if outranked else columns + folders
     if rivals[1:]:
         readings = (f"{d.source}, with {some([*d.parts], 4)} (labels_from={d.key})" for d in rivals)
         raise ValueError(
@@ -84,7 +86,21 @@ def _class_folders(levels: list[Division], test_split: str | None) -> list[Divis
             owners[name.casefold()] |= held
     shared = {name for name, held in owners.items() if len(held) > 1 or plain_role(min(held))}
     rivals = [d for d in used[1:] if len(d.parts) > 1 and shared & {*map(str.casefold, d.parts)}]
+    if not rivals and used[1:] and _one_holds_the_classes(used[0], used[1]):
+        rivals = [used[1]]
     return [level for level in levels if level.key == used[0].key] + rivals
+
+
+def _one_holds_the_classes(upper: Division, lower: Division) -> bool:
+    """Whether just one folder consists of folders, as in labelled/{cat,dog} beside unlabelled/.
+
+    Among many folders of like size, that one is only a class with some order inside.
+    """
+    inner = lower.values()
+    nested = [name for name, held in upper.held(inner).items() if len(held) > 1]
+    if len(nested) != 1 or not inner.keys() >= set(paths := upper.parts[nested[0]]):
+        return False
+    return len(upper.parts) <= 3 or len(paths) > len(upper.values()) / 2
 
 
 def _split_level(
@@ -105,8 +121,9 @@ def folder_labels(
     roles = _split_level([other for other in levels if other is not level], test_split)[1]
     if test_split != SEEDED and (bare := {*roles.values()} - {*map(roles.get, labels)}):
         raise ValueError(
-            f"the split {min(bare)} has no class folders. Sort it into classes, or set test_split "
-            f"to another folder, or to {SEEDED} to split the images that have labels"
+            f"the split {min(bare)} has no class folders. If a table labels it, set labels_from to "
+            "that column. If not, sort it into classes, or set test_split to another folder, or "
+            f"to {SEEDED} to split the images that have labels"
         )
     return {path: labels[path] for path in images if path in labels}
 

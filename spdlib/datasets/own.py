@@ -25,7 +25,7 @@ from spdlib.datasets.files import (
     stem,
 )
 from spdlib.datasets.folder import assemble, split_folders
-from spdlib.datasets.given_split import find_split
+from spdlib.datasets.given_split import cuts_across, find_split
 from spdlib.datasets.index import Dataset, Sample
 from spdlib.datasets.labels import check_spelling, find_labels, folder_labels, table_labels
 from spdlib.datasets.lookup import Lookup
@@ -41,7 +41,9 @@ LAYOUTS = (
 # Files such as README and notes.txt at the top of the folder, which need no warning.
 DOCUMENT = re.compile(r"[^/.]*(\.(txt|md|rtf|docx?|pdf|html?))?", re.IGNORECASE)
 # Files that list images, and give them neither labels nor a split.
-NO_DATA = re.compile(r"readme|licen[cs]e|sample.?submission", re.IGNORECASE)
+NO_DATA = re.compile(r"(readme|licen[cs]es?)(\..*)?|sample.?submission.*", re.IGNORECASE)
+#: So many files may share an image's name by chance, as split.csv does with its plot, split.png.
+MOST_NAMESAKES = 10
 
 
 def read_own(source: Path, labels_from: str | int | None, test_split: str | None) -> Dataset:
@@ -67,14 +69,16 @@ def read_own(source: Path, labels_from: str | int | None, test_split: str | None
     else:
         labels = folder_labels(chosen, contents.images, levels, test_split)
         if labels_from is None:
-            refuse_unread_labels(root, files, set(chosen.parts))
+            refuse_unread_labels(root, files, chosen, contents.images)
         taken = set()  # a folder that we only took for a class may yet be called test
 
     others = [*(c for c in columns if c.repeats), by_tables(tables, labels), *by_folders(labels)]
     others = [d.beside(labels) for d in others if d.key != labels_from and d.key not in taken]
     roles, sources = find_split(others, labels, test_split)
+    pooled = []
     if test_split is None and not sources:
         refuse_unread_split(root, [file for file in files if file not in lists], contents.images)
+        pooled = [d for d in others if not d.is_measured and cuts_across(d, labels)]
     if test_split is None and any(division.key == 1 for division in sources):
         split_folders(root)  # refuses two folders of one role
 
@@ -88,15 +92,18 @@ def read_own(source: Path, labels_from: str | int | None, test_split: str | None
     used = {*roles, *(table.file for division in [chosen, *sources] for table in division.tables)}
     named = [path for path in contents.others if path in lists or not DOCUMENT.fullmatch(path)]
     skipped = contents.hidden + _unused(contents.images + named, used)
+    skipped += [f"{division.source} (as a split)" for division in pooled]
     dataset = assemble(root, dict(parts), classes, chosen.source, skipped)
     origin = " and ".join(division.source for division in sources)
     return replace(dataset, protocol=f"{dataset.protocol}, from {origin}")
 
 
 def _data_files(contents: Contents) -> list[str]:
-    """The files that may give labels or a split. One named after an image is about that image."""
+    """The files that may give labels or a split, so not those that each describe one image."""
+    files = [path for path in contents.others if not NO_DATA.fullmatch(stem(path))]
     stems = set(map(stem, contents.images))
-    return [p for p in contents.others if stem(p) not in stems and not NO_DATA.match(stem(p))]
+    general = [path for path in files if stem(path) not in stems]
+    return general if len(files) - len(general) > MOST_NAMESAKES else files
 
 
 def _unwrap(root: Path) -> Path:

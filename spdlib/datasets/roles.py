@@ -18,7 +18,6 @@ WORDS = {
 FILLER = "set|split|data(set)?|images?|imgs?"
 ROLE = re.compile("|".join(f"(?P<{role}>({words})({FILLER})?)" for role, words in WORDS.items()))
 SEEDED = "seeded"  # the value of `test_split` that pools all the images
-# A name that says how images were stored, and so isn't asked about.
 BATCH = re.compile(r"batch[\W_]*\d+", re.IGNORECASE)
 
 
@@ -52,6 +51,10 @@ def roles_of(names: Iterable[str], test_split: str | None = None) -> dict[str, s
         if test_split not in roles:
             return {}
         del roles[test_split]
+        numbers = re.findall(r"\d+", test_split)
+        fold = {name: role for name, role in roles.items() if re.findall(r"\d+", name) == numbers}
+        if numbers and "train" in fold.values():  # test2 goes with train2, and not with train1
+            roles = fold
         unnamed = None if "train" in roles.values() else "train"
         kept = {name: role or unnamed for name, role in roles.items() if role != "test"}
         return {name: role for name, role in kept.items() if role} | {test_split: "test"}

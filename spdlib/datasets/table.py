@@ -116,6 +116,8 @@ def _table(
     ]
     candidates = [columns[place] for place in places if place < len(columns)] or columns
     files, *rivals = headed("file", candidates) or candidates
+    if _counts_rows(files) and _plain(files.heading) != "file":  # It may only number the rows.
+        rivals += [c for c in candidates if len({*c.cells}) == len(rows) and not _counts_rows(c)]
     table.columns = [column for column in columns if column is not files and any(column.cells)]
     if not _lists_images(table, [cell for cell in files.cells if fit(cell)], images):
         return None
@@ -131,6 +133,11 @@ def _table(
         raise ValueError(f"{where} has too many cells; put quotes around names with commas")
     files.filled("file")
     return table, files
+
+
+def _counts_rows(column: Column) -> bool:
+    numbers = [cell.lstrip("0") or "0" for cell in column.cells]
+    return any(numbers == [str(i + first) for i in range(len(numbers))] for first in (0, 1))
 
 
 def _lists_images(table: Table, names: list[str], images: int) -> bool:
