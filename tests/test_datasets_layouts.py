@@ -332,6 +332,7 @@ def test_what_a_table_leaves_out_is_named(tmp_path):
     ("folders", "message"),
     [
         (["cat", "Cat"], "'Cat' .* and 'cat' .* differ only"),
+        (["cat", "cat,", "dog"], "'cat' .* and 'cat,' .* differ only"),
         (["train/1", "train/2", "test/01", "test/2"], "'01' .* and '1' "),
         (["cat", "dog", "test"], "trained on, but it is called test"),
         (["cat", "cat/test", "dog"], "trained on, but it is called test"),

@@ -152,11 +152,11 @@ def check_spelling(places: dict[str, str]) -> None:
     """Stop at two names that are probably one class. `places` says where each name stands."""
     seen: dict[str | Decimal, str] = {}
     for name in places:
-        text = unicodedata.normalize("NFKC", name).casefold().strip()
+        text = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".,;:")
         text = re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", text)
         key = Decimal(text) if re.fullmatch(r"-?\d+(\.\d+)?", text) else text
         if (other := seen.setdefault(key, name)) != name:
             raise ValueError(
                 f"the labels {other!r} ({places[other]}) and {name!r} ({places[name]}) differ only "
-                "in letter case, spacing or zeros; spell them alike, or tell them apart"
+                "in letter case, spacing, punctuation or zeros; spell them alike or tell them apart"
             )
