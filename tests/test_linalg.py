@@ -237,7 +237,7 @@ def test_a_power_of_one_half_is_the_root_also_where_that_is_singular(dtype):
 
 
 def test_a_large_batch_is_shared_among_threads(monkeypatch):
-    a = linalg.covariance(torch.randn(3, 101, 14, 40))
+    a = linalg.covariance(torch.randn(3, 101, 22, 60))
     expected, eigh, threads = output_and_gradient(linalg.logm, a), torch.linalg.eigh, set()
 
     def noting(*arguments):
@@ -265,7 +265,7 @@ def test_matrices_of_very_different_scales_share_a_batch():
 
 
 def test_a_large_batch_needs_no_threads_while_python_exits(monkeypatch):
-    a, closed = linalg.covariance(torch.randn(200, 8, 40)), ThreadPoolExecutor()
+    a, closed = linalg.covariance(torch.randn(2000, 8, 40)), ThreadPoolExecutor()
     expected = linalg.logm(a)
     closed.shutdown()
     monkeypatch.setattr(decomposition, "_pool", lambda _: closed)

@@ -16,8 +16,8 @@ Decomposition = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 #: Up to this side LAPACK uses one thread, and torch gives it one matrix after another.
 _SEQUENTIAL_SIDE = 25
-#: This many entries take about 0.2 ms, which pays for waking a thread.
-_ENTRIES_PER_THREAD = 3000
+#: These take about 3 ms. After an operation, OpenMP's threads hold the other cores for that long.
+_ENTRIES_PER_THREAD = 45_000
 
 
 def decompose(a: Tensor) -> tuple[Tensor, Tensor]:
