@@ -111,12 +111,16 @@ class _LongStep(torch.autograd.Function):
         """The backward passes of `spectral` for S and for G, added before their last products."""
         u, v, of_s, of_g, of_trace, images, rows, columns, by_s, excess = ctx.saved_tensors
         d, n = v.shape[-2:]
+        # Fresh memory is slow, so the large temporaries come first and the others reuse theirs.
+        slopes_s, slopes_g = ctx.spectra.divided_differences(ctx.weights, v.dtype)
+
         # H is S's gradient. G's is L·H, plus an excess at the opposed entries.
         h = plus_transpose(grad)
         arriving = h[images, rows, columns]
         h[images, rows, columns], excess = arriving * by_s, arriving * excess
         with no_autocast(grad):
-            hv_s = product(h, v)
+            hv_s, h_trace = product(h, v), h.diagonal(0, -2, -1).sum(-1)
+            del h
             terms = excess.unsqueeze(-1) * v[images, columns]
             hv_g = (ctx.length * hv_s).index_put_((images, rows), terms, accumulate=True)
             inner_s, inner_g = product(v.mT, hv_s), product(v.mT, hv_g)
@@ -124,15 +128,12 @@ class _LongStep(torch.autograd.Function):
             # G depends on A through t as well.
             grad_trace = (inner_g.diagonal(0, -2, -1) * of_trace).sum(-1)
             if n < d:
-                diagonal = ctx.length * h.diagonal(0, -2, -1).sum(-1)
-                diagonal.index_add_(0, images, excess * (rows == columns))
+                diagonal = (ctx.length * h_trace).index_add_(0, images, excess * (rows == columns))
                 _, _, of_trace_at_zero = from_numpy(ctx.at_zero)
                 grad_trace += diagonal * of_trace_at_zero[:, 0]
 
-            gaps = across(from_numpy(ctx.spectra.a[..., :n]))
-            rises = across(from_numpy(ctx.weights[:, :2]))  # of S and of G
-            slopes_s, slopes_g = cast(rises.div_(gaps), v.dtype)
             inner = inner_s.mul_(slopes_s).addcmul_(inner_g, slopes_g)
+            del slopes_s, slopes_g, inner_g
             inner.diagonal(0, -2, -1).add_(grad_trace[:, None] * ctx.spectra.trace_slopes(n))
             left = product(v, inner)
             if n < d:

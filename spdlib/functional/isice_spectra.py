@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spdlib.functional.differences import nudged
+from spdlib.functional.differences import across, nudged
 from spdlib.functional.isice_bound import KNEE, scalar_inverse
 from spdlib.functional.spectral import NEAR_ZERO
 
@@ -57,6 +57,11 @@ class Spectra(NamedTuple):
         if n == a.shape[-1]:
             return values, 0 * at_zero
         return (values[..., :n] - at_zero) / a[:, None, :, :n], at_zero
+
+    def divided_differences(self, weights: np.ndarray, dtype: torch.dtype) -> list[Tensor]:
+        """Those of S's and of G's `weights`, each (B, n, n)."""
+        gaps = across(torch.from_numpy(self.a[..., : weights.shape[-1]]))
+        return [across(w).div_(gaps).to(dtype) for w in torch.from_numpy(weights).unbind(1)[:2]]
 
 
 def _slope(values: np.ndarray, at: np.ndarray) -> np.ndarray:
