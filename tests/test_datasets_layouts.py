@@ -485,6 +485,14 @@ def test_the_advice_on_overlapping_lists_works(tmp_path, lists):
     assert understood(load(tmp_path, test_split=advised)) == TRUTH
 
 
+def test_scoring_on_val_does_not_train_on_the_test_list(tmp_path):
+    rows = write_set(tmp_path, "{label}/{name}")
+    for name, listed in {"train": rows[:12], "test": rows[8:12], "val": rows[12:]}.items():
+        write_table(tmp_path / f"{name}.txt", "", "{path}", listed)
+    with pytest.raises(ValueError, match="would be trained on, but it is called test"):
+        load(tmp_path, test_split="val")
+
+
 PLACES = ["", "{batch}/", "{label}/", "{role}/", "{role}/{label}/", "{label}/{role}/"]
 PLACES += ["{role}/{batch}/", "{role}/{batch}/{label}/", "{batch}/{role}/{label}/"]
 PLACES += ["{role}/images/{label}/", "{label}/{label}_{role}/", "{label}/{role}_", "{role}_"]

@@ -5,7 +5,7 @@ from collections import Counter
 
 from spdlib.datasets.divisions import Division, by_names
 from spdlib.datasets.files import some
-from spdlib.datasets.roles import SEEDED, parse, plain_role
+from spdlib.datasets.roles import SEEDED, numbers_in, parse, plain_role
 
 MOST_FOLDS = 10
 #: Up to this share of the images, a mark such as "blurry" is a note and no split.
@@ -64,15 +64,18 @@ def _refuse_training_on_held_out(
 ) -> None:
     """No image is trained on while a division calls it test or val. A class may be "valid"."""
     names = division.roles(test_split)
-    is_settled = test_split is not None and "train" in names.values()
+    tested = next((name for name in names if names[name] == "test"), None)
+    fold = numbers_in(tested) if test_split and tested and "train" in names.values() else []
     for name, paths in division.parts.items():
-        role = names.get(name) or (None if is_settled else plain_role(name))
+        if fold and numbers_in(name) not in ([], fold):
+            continue  # One fold trains on the others' test images.
+        role = names.get(name) or plain_role(name)
         if role == "test" or (role == "val" and not test_split and labels[paths[0]] != name):
             for path in (path for path in paths if roles.get(path) == "train"):
-                tested = next((other for other in names if names[other] == "test"), name)
+                advised = (tested or name) if role == "val" else name
                 raise ValueError(
                     f"{path} would be trained on, but it is called {name} by {division.source}. "
-                    f"{_advice(division, tested if role == 'val' else name)}. Where two splits "
+                    f"{_advice(division, advised)}. Where two splits "
                     f"disagree, write HEADING:VALUE or LEVEL:FOLDER. If {name} is a class, or a "
                     "table lists only some of your images, set labels_from"
                 )

@@ -40,6 +40,11 @@ def plain_role(name: str) -> str | None:
     return None if others else role
 
 
+def numbers_in(name: str) -> list[str]:
+    """The numbers in a name, by which test2 and train2 belong to one fold."""
+    return re.findall(r"\d+", name)
+
+
 def roles_of(names: Iterable[str], test_split: str | None = None) -> dict[str, str]:
     """Map the names of one split's parts to train, val and test. Empty if they are no split.
 
@@ -51,8 +56,8 @@ def roles_of(names: Iterable[str], test_split: str | None = None) -> dict[str, s
         if test_split not in roles:
             return {}
         del roles[test_split]
-        numbers = re.findall(r"\d+", test_split)
-        fold = {name: role for name, role in roles.items() if re.findall(r"\d+", name) == numbers}
+        numbers = numbers_in(test_split)
+        fold = {name: role for name, role in roles.items() if numbers_in(name) == numbers}
         if numbers and "train" in fold.values():  # test2 goes with train2, and not with train1
             roles = fold
         unnamed = None if "train" in roles.values() else "train"
