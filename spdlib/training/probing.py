@@ -25,10 +25,9 @@ class Probing:
 
     @torch.no_grad()
     def __init__(self, setting: Setting, cache: FeatureCache, groups: Tensor | None = None) -> None:
-        dataset, sources = setting.dataset, setting.config.sources or ()
+        dataset = setting.dataset
         splits = [dataset.train, dataset.test, *([dataset.val] if dataset.val else [])]
-        stored = list(dict.fromkeys(["last", *sources]))
-        self.train, self.test, *val = setting.features(cache, splits, stored)
+        self.train, self.test, *val = setting.features(cache, splits, setting.probe_sources)
         began = time.perf_counter()
         self.val, self.classes = next(iter(val), None), len(dataset.classes)
         sample = kernel_sample(self.train.labels)

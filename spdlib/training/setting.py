@@ -53,6 +53,11 @@ class Setting:
             spec |= {key: start[key] for key in ("min_side", "reduction", "late_norm")}
         return spec
 
+    @property
+    def probe_sources(self) -> list[str]:
+        """The sources that a probe stores: its own, and the last stage, which shows the bursts."""
+        return list(dict.fromkeys(["last", *(self.config.sources or ())]))
+
     def new_head(self) -> Any:
         """The head before any fitting, with the run's seed."""
         torch.manual_seed(self.config.seed)
@@ -110,8 +115,8 @@ class Setting:
             memory, scratch = working_bytes(len(self.dataset.train), features, classes)
             limit = PROBE_MEMORY
             if scratch:
-                sources = list(dict.fromkeys(["last", *(config.sources or ())]))
-                missing = cache.missing_bytes(self.dataset, Preprocessing(self.spec), sources)
+                preprocessing = Preprocessing(self.spec)
+                missing = cache.missing_bytes(self.dataset, preprocessing, self.probe_sources)
                 cache.require_disk(scratch + missing, "the features and vectors")
         else:
             images = math.ceil(config.recipe.batch_size / config.accumulation_steps)
