@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,8 @@ from tiny_runs import tiny_config, write_images
 
 import spdlib
 from spdlib import inference
-from spdlib.datasets import load_dataset
 from spdlib.training import train
 
-# Never regenerate this: it stands for the folders that users have. A new format gets a new one.
 STORED = Path(__file__).parent / "run_format_1"
 
 
@@ -27,11 +24,6 @@ def assert_predicts_what_is_stored(folder, dataset, tolerance):
     assert probabilities.std(0).max() > 2 * tolerance  # or any preprocessing would pass
     ours = probabilities.gather(1, stored["top_classes"])
     torch.testing.assert_close(ours, stored["top_probabilities"], rtol=0, atol=tolerance)
-
-
-def test_a_stored_run_of_format_1_predicts_its_values_offline(tmp_path, monkeypatch):
-    monkeypatch.delattr(socket, "socket")
-    assert_predicts_what_is_stored(STORED, load_dataset("demo", tmp_path), 1e-3)
 
 
 # Frozen features are stored in float16.

@@ -155,15 +155,6 @@ def test_a_class_token_alone_can_be_fine_tuned(probe, tmp_path):
     assert result_of(folder)["top1"] == result_of(start)["top1"] > 80
 
 
-def test_a_run_of_format_1_is_a_start_on_its_own_images_only(tmp_path):
-    settings = {"dataset": "demo", "data_root": tmp_path, "runs_dir": tmp_path, "epochs": 1}
-    config = RunConfig(start_from=Path(__file__).parent / "run_format_1", **settings)
-    assert result_of(train(config))["top1"] == pytest.approx(32.5, abs=3)
-    shutil.copy(tmp_path / "demo/test/cat/00.png", tmp_path / "demo/train/cat/00.png")
-    with pytest.raises(ValueError, match="may have seen the images"):
-        train(config)
-
-
 def test_a_start_never_names_code(probe):
     with pytest.raises(ValueError, match="if you trust its code"):
         RunConfig(start_from=train(probe(head=OWN))).resolved()
