@@ -43,10 +43,10 @@ import numpy as np
 import pandas as pd
 
 from spdlib.datasets import OFFICIAL, missing_files
-from spdlib.datasets.files import some
 from spdlib.datasets.images import open_image
-from spdlib.datasets.transforms import make_view
 from spdlib.grid import Grid
+from spdlib.images.files import some
+from spdlib.images.views import make_view
 from spdlib.report import literal, save_figure, save_table, use_style
 from spdlib.report.names import dataset_label
 from spdlib.report.results import read_published

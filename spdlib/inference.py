@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from spdlib.backbone import create_backbone
-from spdlib.datasets.catalog import record_of
 from spdlib.heads import head_class, head_settings, list_heads
+from spdlib.images.views import Preprocessing
 from spdlib.model import Model, build_head
-from spdlib.preprocessing import Preprocessing
 from spdlib.store import read_spec, read_weights
 
 Paths = str | os.PathLike | Iterable[str | os.PathLike]
@@ -132,7 +131,8 @@ def _check_spec(spec: dict[str, Any]) -> None:
             raise ValueError(f"{name} must be three finite numbers above {least}")
     if not isinstance(spec["image_size"], int):
         raise ValueError("image_size must be an integer")
-    record_of(spec["dataset"])
+    if not isinstance(spec["dataset"], str):
+        raise ValueError("dataset must be a name")
     dim, options = head_settings(spec["head"], spec["dim"], **spec["head_options"])
     for name, value in (options | {"dim": dim, "image_size": spec["image_size"]}).items():
         if isinstance(value, int) and value > (limit := LIMITS.get(name, MAX_SIZE)):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from spdlib.datasets.files import scan, some
+from spdlib.images.files import scan, some
 from spdlib.inference import TrainedModel, load_model, predict
 from spdlib.spreadsheet import spreadsheet_text
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from spdlib.datasets import DATASETS, Split
 from spdlib.datasets.images import LabelledImages, open_image
-from spdlib.datasets.transforms import make_view
+from spdlib.images.views import make_view, view_of
 
 RED, WHITE = (255, 0, 0), (255, 255, 255)
 
@@ -106,7 +106,7 @@ def test_training_only_mirrors_unless_the_view_crops_at_random(name):
     assert view.shape == (3, 24, 24)
     views = [train(image) for _ in range(12)]
     kinds = {(torch.equal(v, view), torch.equal(v, view.flip(-1))) for v in views}
-    assert (kinds == {(True, False), (False, True)}) != DATASETS[name].view.random_crop
+    assert (kinds == {(True, False), (False, True)}) != view_of(name).random_crop
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Imports go one way: notebooks use the workbook's machinery, and both use the core."""
+"""Imports go one way: a part uses only its own layer and those listed before it."""
 
 import ast
 from pathlib import Path
@@ -6,14 +6,22 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "spdlib"
-MATHEMATICS = {"functional", "linalg", "reference", "heads"}
-CORE = MATHEMATICS | {"backbone", "model", "probe", "training", "store", "inference"}
-CORE |= {"joined", "preprocessing"}
+LIBRARY = [
+    {"reference"},
+    {"functional", "linalg"},
+    {"heads", "laws"},
+    {"backbone", "model", "probe"},
+    {"images"},
+    {"store", "inference", "export"},
+    {"datasets"},
+    {"training"},
+]
+WORKBOOK = [{"report"}, {"compare", "grid", "notebook"}, {"benchmark", "cli"}]
+LAYERS = LIBRARY + WORKBOOK
 MAY_IMPORT = {
-    **dict.fromkeys(CORE, CORE | {"datasets"}),  # Fitting and predicting read images.
-    **dict.fromkeys(MATHEMATICS, MATHEMATICS),
-    "datasets": {"datasets"},
-    "grid": CORE | {"datasets", "laws", "grid"},
+    part: {"__version__"}.union(*LAYERS[: level + 1])
+    for level, layer in enumerate(LAYERS)
+    for part in layer
 }
 
 
@@ -35,6 +43,11 @@ def test_every_kind_of_import_is_seen():
 
 
 @pytest.mark.parametrize("part", sorted(MAY_IMPORT))
-def test_a_part_imports_only_what_lies_below_it(part):
+def test_a_part_imports_only_what_is_listed_before_it(part):
     for file in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
         assert imported_parts(file.read_text(encoding="utf-8")) <= MAY_IMPORT[part], file
+
+
+def test_every_part_has_a_layer():
+    files = [file.relative_to(PACKAGE) for file in PACKAGE.glob("**/*.py")]
+    assert {file.parts[0].removesuffix(".py") for file in files} == {"__init__", *MAY_IMPORT}

@@ -85,7 +85,7 @@ def test_predict_on_a_gpu(tmp_path):
         ({"classes": "0123456789"}, "list of names"),
         ({"std": [1, 0, 1]}, "std must be"),
         ({"mean": [0, float("nan"), 0]}, "mean must be"),
-        ({"dataset": "other"}, "unknown dataset"),
+        ({"dataset": ["birds"]}, "dataset must be a name"),
     ],
 )
 def test_a_hostile_description_is_refused(change, message, tmp_path, monkeypatch):

@@ -12,8 +12,9 @@ import torch
 from PIL import Image, ImageCms
 
 from spdlib.compare import Comparison
-from spdlib.datasets import images, survey
-from spdlib.preprocessing import Preprocessing
+from spdlib.datasets import survey
+from spdlib.images import decode as images
+from spdlib.images.views import Preprocessing
 from spdlib.training import views
 from spdlib.training.features import FeatureCache
 

@@ -1,6 +1,5 @@
 """What users stored with a release still opens, predicts the same, and can be trained further."""
 
-import shutil
 import socket
 from pathlib import Path
 
@@ -9,14 +8,20 @@ import torch
 from safetensors.torch import load_file
 
 import spdlib
-from spdlib.datasets import load_dataset
+from spdlib.datasets import Dataset, load_dataset
 from spdlib.store import read_result
 from spdlib.training import RunConfig, train
 
 # Never regenerate these: they stand for the folders that users have. A new format gets new ones.
-STORED = ["run_format_1", "run_format_2_gradient", "run_format_2_probe"]
+# Each stands beside the fingerprint of the demo as it was written then. The pixels are the same,
+# but a PNG's bytes depend on Pillow's build of zlib.
+STORED = {
+    "run_format_1": "d422e2d7d7a315a49a434a7475cedaa31842a82cff53c557b9622edfdb5d733d",
+    "run_format_2_gradient": "7ab74d1d50ded277ac6cf86c9f9d485172728f3167458408501acd7dff02516b",
+    "run_format_2_probe": "7ab74d1d50ded277ac6cf86c9f9d485172728f3167458408501acd7dff02516b",
+}
 stored_runs = pytest.mark.parametrize(
-    "folder", [Path(__file__).parent / n for n in STORED], ids=STORED
+    "folder", [Path(__file__).parent / name for name in STORED], ids=list(STORED)
 )
 
 
@@ -39,14 +44,28 @@ def test_a_stored_run_predicts_its_values_offline(folder, demo, monkeypatch):
 
 
 @stored_runs
-def test_a_stored_run_is_a_start_on_its_own_images_only(folder, demo, tmp_path):
-    root = shutil.copytree(demo.root, tmp_path / "demo")
-    settings = {"dataset": "demo", "data_root": root, "runs_dir": tmp_path / "runs", "epochs": 1}
-    config = RunConfig(start_from=folder, freeze_batch_norm=True, **settings)
-    assert read_result(train(config))["top1"] == pytest.approx(read_result(folder)["top1"], abs=3)
-    shutil.copy(root / "test/cat/00.png", root / "train/cat/00.png")
+def test_a_stored_run_is_a_start_on_its_own_images_only(folder, demo, tmp_path, monkeypatch):
+    config = RunConfig(
+        start_from=folder,
+        dataset="demo",
+        data_root=demo.root,
+        runs_dir=tmp_path,
+        epochs=1,
+        freeze_batch_norm=True,
+    )
+    monkeypatch.setattr(Dataset, "fingerprint", lambda _: "other images")
     with pytest.raises(ValueError, match="may have seen the images"):
         train(config)
+    monkeypatch.setattr(Dataset, "fingerprint", lambda _: STORED[folder.name])
+    assert read_result(train(config))["top1"] == pytest.approx(read_result(folder)["top1"], abs=3)
+
+
+def test_a_fingerprint_is_the_one_that_stored_runs_hold(tmp_path):
+    for number, folder in enumerate(["train/a", "train/b"] * 2 + ["test/a", "test/b"]):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        pixels = bytes([number, 9, 90, 200])
+        (tmp_path / folder / f"{number}.pgm").write_bytes(b"P5 2 2 255 " + pixels)
+    assert load_dataset("folder", tmp_path).fingerprint().startswith("f1b3e9c1211fcea9")
 
 
 def test_a_seeded_split_is_the_one_that_stored_runs_were_scored_on(demo):

@@ -22,8 +22,8 @@ from tqdm import tqdm
 from spdlib import load_model
 from spdlib.datasets import DATASETS
 from spdlib.heads import create_head
+from spdlib.images.views import Preprocessing
 from spdlib.model import Model, create_model
-from spdlib.preprocessing import Preprocessing
 from spdlib.store import read_spec
 from spdlib.training import RunConfig, train
 from spdlib.training.batches import Feed, Images, epoch_steps

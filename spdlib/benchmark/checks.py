@@ -91,7 +91,7 @@ class Meter:
         """
         import resource  # Windows has none, and can still run the other parts.
 
-        from spdlib.preprocessing import Preprocessing
+        from spdlib.images.views import Preprocessing
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         reading = {"checks": self.seconds, "decoded once": len(self.served)}

@@ -1,8 +1,8 @@
 """Each dataset as lists of files and labels. docs/datasets.md has the layouts and protocols.
 
 `load_dataset` is the way in. `catalog` has one record for each dataset, `official` reads the
-published layouts, and `own` reads a user's. `images` decodes a file, and `checks` finds what would
-spoil a run. Only `transforms` imports torch.
+published layouts, and `own` reads a user's. `checks` finds what would spoil a run. Nothing
+here imports torch.
 """
 
 from spdlib.datasets.catalog import DATASETS, OFFICIAL, official_counts

@@ -1,13 +1,12 @@
 """One record for each dataset. To add a dataset, add its record to `DATASETS`."""
 
 from spdlib.datasets import official
-from spdlib.datasets.record import MARGIN, Counts, Record, Source, View
+from spdlib.datasets.record import Counts, Record, Source
 
 PROTOCOLS = ("official", "paper")
 
 _OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
 _INATURALIST = "https://ml-inat-competition-datasets.s3.amazonaws.com/2017"
-_IMAGENET_VIEW = View(keep_shape=True, margin=MARGIN, random_crop=True)
 
 DATASETS = {
     "demo": Record("Demo", image_size=128),
@@ -31,7 +30,6 @@ DATASETS = {
     ),
     "birds": Record(
         "Birds",
-        view=View(keep_shape=True),
         counts=Counts(200, 5994, 5794),
         read=official.read_birds,
         layout="images/, images.txt, image_class_labels.txt, train_test_split.txt and classes.txt",
@@ -47,7 +45,6 @@ DATASETS = {
     ),
     "aircraft": Record(
         "Aircraft",
-        view=View(margin=MARGIN),  # the crop takes off the copyright banner
         counts=Counts(100, 6667, 3333),
         read=official.read_aircraft,
         layout="data/images/, data/variants.txt and data/images_variant_{trainval,test}.txt",
@@ -125,7 +122,6 @@ DATASETS = {
     "mini_imagenet": Record(
         "mini-ImageNet",
         image_size=224,
-        view=_IMAGENET_VIEW,
         counts=Counts(100, 54000, 6000),
         read=official.read_mini_imagenet,
         layout="train.csv, val.csv and test.csv, beside images/ or ImageNet's train/<wnid>/",
@@ -145,7 +141,6 @@ mini-ImageNet is drawn from ImageNet, which needs an account at https://image-ne
     "imagenet100": Record(
         "ImageNet100",
         image_size=224,
-        view=_IMAGENET_VIEW,
         counts=Counts(100, 130000, 5000),
         read=official.read_imagenet100,
         layout="train.X1/ to train.X4/ and val.X/, or a class list (Labels.json or "

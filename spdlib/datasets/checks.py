@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from itertools import combinations, groupby
 
 from spdlib.datasets.copies import near_copy_groups
-from spdlib.datasets.depth import (
+from spdlib.datasets.index import Dataset, Split
+from spdlib.datasets.survey import Finding, survey
+from spdlib.images.depth import (
     NEARLY_FLAT,
     TOO_FAINT,
     is_nearly_flat,
@@ -15,9 +17,7 @@ from spdlib.datasets.depth import (
     least_ranges,
     levels_for,
 )
-from spdlib.datasets.files import some
-from spdlib.datasets.index import Dataset, Split
-from spdlib.datasets.survey import Finding, survey
+from spdlib.images.files import some
 
 MOST_LISTED = 100  # problems of one kind
 

@@ -9,9 +9,9 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from spdlib.datasets.files import normal, some, stem
 from spdlib.datasets.roles import BATCH, parse, plain_role, roles_of
 from spdlib.datasets.table import Column, Table
+from spdlib.images.files import normal, some, stem
 
 Parts = dict[str, list[str]]  # the images in each part, by the part's name
 

@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from spdlib.datasets.files import is_image, listing, normal, scan
 from spdlib.datasets.index import Dataset, make_split
 from spdlib.datasets.roles import roles_of
+from spdlib.images.files import is_image, listing, normal, scan
 
 
 def split_folders(root: Path) -> dict[str, str]:

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from spdlib.datasets.divisions import Division, by_names
-from spdlib.datasets.files import some
 from spdlib.datasets.roles import SEEDED, numbers_in, parse, plain_role
+from spdlib.images.files import some
 
 MOST_FOLDS = 10
 #: Up to this share of the images, a mark such as "blurry" is a note and no split.

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from spdlib.datasets.files import some
+from spdlib.images.depth import Decoding
+from spdlib.images.files import some
 
 Sample = tuple[str, str]  # a path relative to the root, and a class name
-#: The values of black and white in images of more than 8 bits, as in {"integer": [0, 1023]}.
-Decoding = dict[str, list[float]]
 
 MOST_READ = 20_000  # images of a published dataset that are hashed and decoded before a run
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from decimal import Decimal
 
 from spdlib.datasets.divisions import Division, by_column
-from spdlib.datasets.files import some
 from spdlib.datasets.roles import SEEDED, plain_role, roles_of
 from spdlib.datasets.table import Table, headed
+from spdlib.images.files import some
 
 
 def find_labels(

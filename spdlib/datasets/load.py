@@ -7,14 +7,14 @@ from pathlib import Path
 
 from spdlib.datasets.catalog import OFFICIAL, PROTOCOLS, official_counts, record_of
 from spdlib.datasets.demo import write_demo
-from spdlib.datasets.depth import find_decoding, least_ranges
-from spdlib.datasets.files import normal
 from spdlib.datasets.folder import read_folders
 from spdlib.datasets.index import Dataset
 from spdlib.datasets.locate import has_official_layout, locate
 from spdlib.datasets.own import LAYOUTS, read_own
 from spdlib.datasets.splits import hold_out, select_classes
 from spdlib.datasets.survey import any_decoded_anew, survey
+from spdlib.images.depth import find_decoding, least_ranges
+from spdlib.images.files import normal
 
 TEST_SHARE = 0.2
 

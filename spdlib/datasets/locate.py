@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 
 from spdlib.datasets.catalog import OFFICIAL
-from spdlib.datasets.files import listing, some
 from spdlib.datasets.roles import plain_role
+from spdlib.images.files import listing, some
 
 
 def has_official_layout(name: str, folder: Path) -> bool:

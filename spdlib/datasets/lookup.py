@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from spdlib.datasets.files import has_image_suffix, normal
+from spdlib.images.files import has_image_suffix, normal
 
 
 class Lookup:

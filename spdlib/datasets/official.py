@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from spdlib.datasets.files import listing, some
 from spdlib.datasets.folder import read_folders
 from spdlib.datasets.index import Dataset, Sample, Split, make_split
 from spdlib.datasets.splits import divide
+from spdlib.images.files import listing, some
 
 
 def read_mit(root: Path) -> Dataset:

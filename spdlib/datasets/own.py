@@ -14,16 +14,6 @@ from itertools import accumulate
 from pathlib import Path
 
 from spdlib.datasets.divisions import by_columns, by_folders, by_tables
-from spdlib.datasets.files import (
-    Contents,
-    hidden_images,
-    is_image,
-    listing,
-    normal,
-    scan,
-    some,
-    stem,
-)
 from spdlib.datasets.folder import assemble, split_folders
 from spdlib.datasets.given_split import cuts_across, find_split
 from spdlib.datasets.index import Dataset, Sample
@@ -33,6 +23,16 @@ from spdlib.datasets.roles import SEEDED, plain_role
 from spdlib.datasets.sheets import is_table
 from spdlib.datasets.table import read_tables
 from spdlib.datasets.unread import refuse_unread_labels, refuse_unread_split
+from spdlib.images.files import (
+    Contents,
+    hidden_images,
+    is_image,
+    listing,
+    normal,
+    scan,
+    some,
+    stem,
+)
 
 LAYOUTS = (
     "one folder per class, either directly or inside train/ and val/ or test/, "

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from spdlib.datasets.index import Dataset
 
-MARGIN = 8 / 7  # the recipe's 512 / 448 and 256 / 224
-
 
 class Counts(NamedTuple):
     classes: int
@@ -25,21 +23,12 @@ class Source(NamedTuple):
     into: str = ""  # where it goes inside the dataset's folder
 
 
-class View(NamedTuple):
-    """How an image becomes a square: it is resized, and then its centre is cut out."""
-
-    keep_shape: bool = False  # resize the short side, instead of squeezing both sides
-    margin: float = 1  # resize to this multiple of the square's side
-    random_crop: bool = False  # train on random resized crops instead
-
-
 @dataclass(frozen=True)
 class Record:
     """All that is known of a dataset without its files."""
 
     label: str  # its name in tables and figures
     image_size: int = 448
-    view: View = field(default_factory=View)
 
     # The remaining fields are for published datasets.
     counts: Counts | None = None

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from spdlib.datasets.copies import near_copy_groups
-from spdlib.datasets.files import normal
 from spdlib.datasets.index import Dataset, Split, make_split
+from spdlib.images.files import normal
 
 
 def draw(keys: Sequence[str], count: int, purpose: str) -> set[str]:

@@ -21,10 +21,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from spdlib.datasets.depth import Span
-from spdlib.datasets.images import naming_errors, read_picture, read_with_pillow, shown
 from spdlib.datasets.index import content_hash
-from spdlib.datasets.picture import Picture
+from spdlib.images.decode import naming_errors, read_picture, read_with_pillow, shown
+from spdlib.images.depth import Span
+from spdlib.images.picture import Picture
 
 SIDE = 24  # of a thumbnail
 LARGE_JPEG = 250_000  # bytes

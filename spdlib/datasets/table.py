@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from spdlib.datasets.files import has_image_suffix, normal, some
 from spdlib.datasets.lookup import Lookup
 from spdlib.datasets.roles import parse
 from spdlib.datasets.sheets import Row, Sheet, read_sheets
+from spdlib.images.files import has_image_suffix, normal, some
 
 # Headings, in lower case without punctuation, for what a column's values leave open.
 HEADINGS = {

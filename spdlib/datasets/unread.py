@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from spdlib.datasets.divisions import Division
-from spdlib.datasets.files import some, stem
 from spdlib.datasets.roles import SEEDED, roles_of
+from spdlib.images.files import some, stem
 
 DATA = re.compile(r".*\.(jsonl?|ya?ml|xml|mat|np[yz]|pkl|parquet|txt|[ct]sv|xls[xm]?|ods)", re.I)
 LABELS = re.compile(r"(label|annotation)s?\.(?!txt|md|pdf)\w+", re.I)

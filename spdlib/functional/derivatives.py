@@ -7,15 +7,13 @@ need, is sent down the same route by `rederived`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from spdlib.functional.dtypes import autocast_is_on, no_autocast
-
-_Arguments = ParamSpec("_Arguments")
 
 
 def is_transformed(*tensors: Tensor) -> bool:
@@ -40,7 +38,7 @@ def may_branch_on(x: Tensor) -> bool:
     return x.is_cpu and not (traced or is_transformed(x))
 
 
-def rederived(function: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:
+def rederived[**Arguments](function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
     """Decorate a function whose hand-written backward passes can't be differentiated themselves.
 
     An ordinary backward pass is unchanged. One with `create_graph=True` runs the function again
@@ -49,7 +47,7 @@ def rederived(function: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Te
     """
 
     @functools.wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Tensor:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
         result = function(*args, **kwargs)
         if torch.compiler.is_compiling() or not result.requires_grad:
             return result

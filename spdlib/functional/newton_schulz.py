@@ -44,7 +44,7 @@ def iterate(a: Any, one: Any, times: Callable, steps: int, for_y: bool) -> list[
     return [*zs[:steps], -2 * y] if for_y else zs
 
 
-def scalar_z(a: Values, steps: int) -> Values:
+def scalar_z(a: Any, steps: int) -> Any:
     """z_N(a), entrywise: 1.5^N at 0, and a^−½ once a is well above 2.25^−N."""
     return iterate(a, a**0, operator.mul, steps, for_y=False)[-1]
 

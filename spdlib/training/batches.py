@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from spdlib.backbone import Features
 from spdlib.datasets import Split
 from spdlib.datasets.images import LabelledImages
-from spdlib.preprocessing import Preprocessing
+from spdlib.images.views import Preprocessing
 from spdlib.training.machine import Machine
 from spdlib.training.views import KeptViews
 

@@ -21,9 +21,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from spdlib.backbone import Backbone, Features, by_source, create_backbone, outline, select
-from spdlib.datasets import DATASETS, Dataset, Split
+from spdlib.datasets import Dataset, Split
 from spdlib.heads import head_class
-from spdlib.preprocessing import Preprocessing
+from spdlib.images.views import Preprocessing, view_of
 from spdlib.store import digest, locked, replacing, write_json, write_tensors
 from spdlib.training.batches import Feed, Images, KeptImages, Key, scoring_batches
 from spdlib.training.config import RunConfig
@@ -191,7 +191,7 @@ class FeatureCache:
         return backbone.to(self.machine.device, memory_format=torch.channels_last)
 
     def _view_folder(self, dataset: Dataset, preprocessing: Preprocessing, mirrored: int) -> Path:
-        view = repr(DATASETS[dataset.name].view)
+        view = repr(view_of(dataset.name))
         return self.folder / digest([view, preprocessing.min_side, dataset.decoding, mirrored])
 
     def _shards(self, folder: Path, sources: Sequence[str]) -> dict[str, _Shards]:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from spdlib.datasets import DATASETS, Dataset, check_images
+from spdlib.datasets import Dataset, check_images
+from spdlib.images.views import Preprocessing, view_of
 from spdlib.model import Model
-from spdlib.preprocessing import Preprocessing
 from spdlib.store import (
     is_finished,
     locked,
@@ -81,7 +81,7 @@ def _run(
     start = time.perf_counter() - (probing.seconds if probing else 0)
     check_images(dataset)
     # Stored features can stand in for the backbone if it is as built, and its images don't vary.
-    varied = config.augmentation or DATASETS[dataset.name].view.random_crop
+    varied = config.augmentation or view_of(dataset.name).random_crop
     cache: FeatureCache | None = None
     backbone: Any = nn.Identity()
     if (

@@ -10,8 +10,8 @@ import torch
 
 from spdlib.datasets import Dataset, Split
 from spdlib.heads import head_class
+from spdlib.images.views import Preprocessing, probe_min_side
 from spdlib.model import build_head
-from spdlib.preprocessing import Preprocessing, probe_min_side
 from spdlib.probe import working_bytes
 from spdlib.store import read_result, read_spec
 from spdlib.training.config import RunConfig

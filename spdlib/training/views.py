@@ -15,11 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spdlib.datasets.depth import Span, black_and_white, find_decoding
-from spdlib.datasets.images import would_read_the_same
-from spdlib.datasets.index import Decoding
-from spdlib.datasets.picture import Picture
-from spdlib.preprocessing import probe_min_side, view_for_scoring
+from spdlib.images.decode import would_read_the_same
+from spdlib.images.depth import Decoding, Span, black_and_white, find_decoding
+from spdlib.images.picture import Picture
+from spdlib.images.views import probe_min_side, view_for_scoring
 
 #: The share of the free disk that the views may take. Images past it are decoded again.
 DISK_SHARE = 0.25

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from spdlib.datasets.depth import Span, span_of, to_8_bits
+from spdlib.images.depth import Span, span_of, to_8_bits
 
 MAX_PIXELS = 80_000_000
 TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels; scale it down"

@@ -4,15 +4,56 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from spdlib.datasets.depth import NEARLY_FLAT, TOO_FAINT, is_nearly_flat, is_too_faint, levels_for
-from spdlib.datasets.images import naming_errors, read_picture
-from spdlib.datasets.picture import Picture
+from spdlib.images.decode import naming_errors, read_picture
+from spdlib.images.depth import NEARLY_FLAT, TOO_FAINT, is_nearly_flat, is_too_faint, levels_for
+from spdlib.images.picture import Picture
+
+_MARGIN = 8 / 7  # the recipe's 512 / 448 and 256 / 224
+
+
+class View(NamedTuple):
+    """How an image becomes a square: it is resized, and then its centre is cut out."""
+
+    keep_shape: bool = False  # resize the short side, instead of squeezing both sides
+    margin: float = 1  # resize to this multiple of the square's side
+    random_crop: bool = False  # train on random resized crops instead
+
+
+_IMAGENET = View(keep_shape=True, margin=_MARGIN, random_crop=True)
+#: The datasets whose images are not simply squeezed into the square.
+VIEWS = {
+    "birds": View(keep_shape=True),
+    "aircraft": View(margin=_MARGIN),  # The crop takes off the copyright banner.
+    "mini_imagenet": _IMAGENET,
+    "imagenet100": _IMAGENET,
+}
+
+
+def view_of(dataset: str) -> View:
+    return VIEWS.get(dataset, View())
+
+
+def make_view(dataset: str, image_size: int, *, train: bool = False, flip: bool = True) -> Any:
+    """The part of an image that the network sees, as a square; for PIL images and tensors.
+
+    A view for training is random: it may be cropped, and with `flip` it is mirrored half the time.
+    """
+    from torchvision.transforms import v2
+
+    view = view_of(dataset)
+    side = round(image_size * view.margin)
+    steps = [v2.Resize(side if view.keep_shape else (side, side))]
+    if view.keep_shape or side > image_size:
+        steps.append(v2.CenterCrop(image_size))
+    if train and view.random_crop:
+        steps = [v2.RandomResizedCrop(image_size)]
+    return v2.Compose([*steps, v2.RandomHorizontalFlip()] if train and flip else steps)
 
 
 class Preprocessing:
@@ -27,9 +68,9 @@ class Preprocessing:
         self.least_ranges = spec.get("least_ranges")  # Runs of 0.2.0 and before have none.
         self.mean, self.std = tuple(spec["mean"]), tuple(spec["std"])
 
-    def view(self, *, train: bool = False) -> Callable[[Image], Tensor]:
+    def view(self, *, train: bool = False, flip: bool = True) -> Callable[[Image], Tensor]:
         """A function from a decoded image to the bytes (3, size, size) that the network sees."""
-        return _view(self.dataset, self.image_size, train)
+        return _view(self.dataset, self.image_size, train, flip)
 
     def pixels(self, path: Path) -> Tensor:
         """The test view of an image file, as bytes."""
@@ -64,14 +105,14 @@ def view_for_scoring(
 
 
 @cache
-def _view(dataset: str, image_size: int, train: bool) -> Callable[[Image], Tensor]:
+def _view(
+    dataset: str, image_size: int, train: bool, flip: bool = True
+) -> Callable[[Image], Tensor]:
     # torchvision takes a second to import, which listing runs should not cost.
     from torchvision.transforms import v2
 
-    from spdlib.datasets.transforms import make_view
-
     # torch resizes bytes faster than Pillow does, so the image becomes a tensor first.
-    return v2.Compose([v2.PILToTensor(), make_view(dataset, image_size, train=train)])
+    return v2.Compose([v2.PILToTensor(), make_view(dataset, image_size, train=train, flip=flip)])
 
 
 @cache

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spdlib.datasets.index import Decoding
-
+#: The values of black and white in images of more than 8 bits, as in {"integer": [0, 1023]}.
+Decoding = dict[str, list[float]]
 USUAL: Decoding = {"integer": [0, 65535], "float": [0, 1]}
 NEARLY_FLAT = "under 16 grey levels remain, so the bit depths may be mixed, of"
 TOO_FAINT = (

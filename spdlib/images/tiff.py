@@ -8,8 +8,8 @@ import numpy as np
 import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from spdlib.datasets.depth import to_8_bits
-from spdlib.datasets.picture import MAX_PIXELS, TOO_LARGE, Picture
+from spdlib.images.depth import to_8_bits
+from spdlib.images.picture import MAX_PIXELS, TOO_LARGE, Picture
 
 _RAW = (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW)
 _INTENSITIES = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
