@@ -8,7 +8,7 @@ from itertools import combinations, groupby
 
 from spdlib.datasets.copies import near_copy_groups
 from spdlib.datasets.index import Dataset, Split
-from spdlib.datasets.survey import Finding, survey
+from spdlib.datasets.survey import Finding, Receiver, survey
 from spdlib.images.depth import (
     NEARLY_FLAT,
     TOO_FAINT,
@@ -22,7 +22,7 @@ from spdlib.images.files import some
 MOST_LISTED = 100  # problems of one kind
 
 
-def check_images(dataset: Dataset) -> None:
+def check_images(dataset: Dataset, on_decoded: Receiver | None = None) -> None:
     """Raise a ValueError that names every problem, and warn of all that is doubtful or left out.
 
     Problems are missing, unreadable and oversized images, classes with fewer than two training
@@ -31,7 +31,8 @@ def check_images(dataset: Dataset) -> None:
     """
     _warn(f"not used in {dataset.root}", dataset.skipped, MOST_LISTED)
     paths = dataset.images.paths
-    findings = {} if dataset.is_huge else dict(zip(paths, survey(dataset.root, paths), strict=True))
+    surveyed = [] if dataset.is_huge else survey(dataset.root, paths, on_decoded)
+    findings = dict(zip(paths, surveyed, strict=False))
     lines = []
     kinds = _class_problems(dataset), _file_problems(dataset, findings), _leaks(dataset, findings)
     for problems in map(list, kinds):

@@ -58,6 +58,11 @@ def near_copy_groups(dataset: Dataset, split: Split | None = None) -> list[int]:
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
+def image_groups(dataset: Dataset, split: Split | None = None) -> list[int]:
+    """A number for each image of `split`, shared by those that belong together."""
+    return near_copy_groups(dataset, split)
+
+
 def similar_pairs(thumbnails: np.ndarray, class_sizes: Sequence[int]) -> list[tuple[int, int]]:
     """The pairs of near-copies among thumbnails (images, SIDE, SIDE, 3), the lower index first."""
     if len(thumbnails) < 2:

@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -99,6 +99,11 @@ class Dataset:
         It doesn't depend on where `root` is. `val` is left out, since no run trains on it.
         """
         return self._fingerprint
+
+    def stored_fingerprints(self) -> set[str]:
+        """Every fingerprint under which a release may have stored a run on these same images."""
+        variants = (replace(self, decoded_anew=anew).fingerprint() for anew in (False, True))
+        return {self.fingerprint(), self.sampled_fingerprint(), *variants}
 
     def sampled_fingerprint(self) -> str:
         """The fingerprint under which spdlib 0.1.0 stored its runs on a published dataset.

@@ -12,7 +12,7 @@ from spdlib.datasets.index import Dataset
 from spdlib.datasets.locate import has_official_layout, locate
 from spdlib.datasets.own import LAYOUTS, read_own
 from spdlib.datasets.splits import hold_out, select_classes
-from spdlib.datasets.survey import any_decoded_anew, survey
+from spdlib.datasets.survey import Receiver, any_decoded_anew, survey
 from spdlib.images.depth import find_decoding, least_ranges
 from spdlib.images.files import normal
 
@@ -28,6 +28,9 @@ def load_dataset(
     val_fraction: float | None = None,
     labels_from: str | int | None = None,
     test_split: str | int | None = None,
+    groups_from: str | int | None = None,
+    exclude: str | Sequence[str] | None = None,
+    on_decoded: Receiver | None = None,
 ) -> Dataset:
     """Read a dataset's index. Missing data raises FileNotFoundError.
 
@@ -49,7 +52,7 @@ def load_dataset(
     if name == "demo":
         dataset = _load_demo(root)
     elif name == "folder":
-        dataset = _load_own(root, labels_from, test_split)
+        dataset = _load_own(root, labels_from, test_split, on_decoded)
     else:
         dataset = _load_official(name, root, paper=protocol == "paper")
     if classes is not None:
@@ -67,6 +70,8 @@ def load_dataset(
         few = len(dataset.train) + len(dataset.test) < 0.95 * (full.train + full.test)
         dataset = replace(dataset, is_sample=few or len(dataset.classes) < full.classes)
     if val_fraction is not None:
+        if not dataset.is_huge:
+            survey(dataset.root, dataset.train.paths, on_decoded)
         words = f"{dataset.protocol}; scored on a seeded {100 * val_fraction:g}% of train"
         dataset = hold_out(dataset, val_fraction, "validation", words)
     return dataset
@@ -111,11 +116,17 @@ def _load_official(name: str, data_root: Path, paper: bool) -> Dataset:
     return record.paper_split(dataset) if paper and record.paper_split else dataset
 
 
-def _load_own(root: Path, labels_from: str | int | None, test_split: str | int | None) -> Dataset:
+def _load_own(
+    root: Path,
+    labels_from: str | int | None,
+    test_split: str | int | None,
+    on_decoded: Receiver | None,
+) -> Dataset:
     if labels_from is not None:
         labels_from = normal(str(labels_from))
         labels_from = int(labels_from) if re.fullmatch(r"[1-9]\d?", labels_from) else labels_from
     dataset = read_own(root, labels_from, None if test_split is None else normal(str(test_split)))
+    survey(dataset.root, dataset.images.paths, on_decoded)
     if not dataset.test:
         words = f"seeded {TEST_SHARE:.0%} of each class as test"
         dataset = hold_out(dataset, TEST_SHARE, "test", words)

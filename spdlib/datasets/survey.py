@@ -71,14 +71,14 @@ def handing_over(receiver: Receiver) -> Iterator[None]:
         _receiver.reset(token)
 
 
-def survey(root: Path, paths: Sequence[str]) -> list[Finding]:
+def survey(root: Path, paths: Sequence[str], on_decoded: Receiver | None = None) -> list[Finding]:
     """A finding for each of the images under `root`."""
     contents = [content_hash(root / path) for path in paths]
     if not _findings.keys() >= set(contents):
         _restore(root)
     pairs = zip(contents, paths, strict=True)
     new = {content: root / path for content, path in pairs if content not in _findings}
-    examine = partial(_examine, receiver=_receiver.get(), one_differs=Event())
+    examine = partial(_examine, receiver=on_decoded or _receiver.get(), one_differs=Event())
     start = time.process_time()
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         readable = [found for found in pool.map(examine, new.values(), new) if not found.problem]
