@@ -57,6 +57,49 @@ def test_bad_layouts_and_masks_are_named(options, shape, mask, words):
         create_head("isice", 4, dim=None, **options)(torch.zeros(shape), mask)
 
 
+@pytest.mark.parametrize("weights", [[1, -1], [1, torch.nan], [1, torch.inf], [0, 0], [1, 1, 1]])
+def test_bad_weights_are_named(weights):
+    with pytest.raises(ValueError, match="weights"):
+        create_head("gap", 4)(torch.zeros(1, 4, 2), weights=torch.tensor([weights]))
+
+
+def test_weights_give_the_weighted_moments():
+    x, weights = correlated_features(1, 6, 9), torch.rand(1, 9, dtype=torch.float64)
+    for centred, moment in [
+        (True, torch.cov(x[0], correction=0, aweights=weights[0])),
+        (False, (x[0] * weights) @ x[0].T),
+    ]:
+        rest = torch.eye(6) - moment / moment.trace()
+        head = create_head("maxexp", 6, dim=None, power=5, centred=centred)
+        expected = torch.eye(6) - rest.matrix_power(5)
+        assert relative_error(head.matrix(x, weights=weights)[0], expected) < 1e-9
+
+
+def test_attentive_follows_its_formula_at_a_width_that_its_queries_do_not_divide():
+    pooling = create_head("attentive", 7, queries=3).double().eval().pooling
+    x = torch.randn(7, 9, dtype=torch.float64)
+    parts = [
+        w @ x @ (q @ x / 7**0.5).softmax(0)
+        for q, w in zip(pooling.queries, pooling.values, strict=True)
+    ]
+    assert relative_error(pooling(x[None])[0], torch.cat(parts) / (1 + 1e-5) ** 0.5) < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore:.*The axis name")
+@pytest.mark.parametrize("name", ["gap", "attentive", "bcnn", "maxexp", *MAIN])
+def test_weights_export_to_onnx(name):
+    head, x = create_head(name, 24, dim=None).eval(), torch.randn(3, 24, 4, 4)
+    weights, batch = torch.randn(3, 4, 4).relu(), {0: torch.export.Dim("batch")}
+    program = torch.onnx.export(
+        head.requires_grad_(False),
+        (x[:2],),
+        kwargs={"weights": weights[:2]},
+        dynamic_shapes={"x": batch, "weights": batch},
+        verbose=False,
+    )
+    assert relative_error(program(x, weights=weights)[0], head(x, weights=weights)) < 2e-5
+
+
 def test_only_a_triangle_has_a_matrix():
     with pytest.raises(ValueError, match="CBP has no matrix"):
         create_head("cbp", 4, dim=None).matrix(torch.zeros(1, 4, 3))
@@ -185,7 +228,11 @@ def test_a_variant_of_a_built_in_head_does_not_inherit_its_shortcut_for_masks():
             return x.amax((2, 3))
 
     x, mask = torch.randn(1, 4, 9), torch.arange(9)[None] < 5
-    assert torch.equal(Head(4, None, Largest(4))(x, mask), x[..., :5].amax(2))
+    head = Head(4, None, Largest(4))
+    assert torch.equal(head(x, mask), x[..., :5].amax(2))
+    assert not head.pooling.takes_weights
+    with pytest.raises(ValueError, match="Largest takes a mask, but no unequal weights"):
+        head(x, weights=torch.rand(1, 9))
 
 
 def test_many_dead_channels_which_defeat_some_float32_eigensolvers():

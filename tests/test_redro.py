@@ -87,3 +87,10 @@ def test_the_two_rules_for_evaluation():
     for rule, mask in [("full", 1.0), ("fixed", fixed)]:
         head = create_head("mpn_cov", 8, dim=None, redro=2, redro_eval=rule).eval()
         assert relative_error(head(x[..., None]), reference.mpn_cov(x, mask=mask)) < 1e-9
+
+
+def test_the_scaled_rule_weighs_each_entry_by_its_chance_of_being_kept():
+    x = correlated_features(1, 6, 20)
+    head = create_head("mpn_cov", 6, dim=None, redro=2, redro_eval="scaled")
+    chance = torch.cat([head(x) != 0 for _ in range(500)]).double().mean(0)
+    assert (head.eval()(x) / reference.mpn_cov(x) - chance).abs().max() < 0.1

@@ -45,13 +45,16 @@ def precision(x: Tensor, iterations: int = 7, products: bool | None = None) -> T
 
 
 @rederived
-def maxexp(x: Tensor, power: int = 150, products: bool | None = None) -> Tensor:
-    """I − (I − Σ/tr Σ)^power."""
+def maxexp(
+    x: Tensor, power: int = 150, products: bool | None = None, centred: bool = True
+) -> Tensor:
+    """I − (I − Σ/tr Σ)^power. Without `centred`, XXᵀ/n takes the place of Σ."""
     if products is None:  # Two of the power's bits cost about as much as a Newton–Schulz step.
         steps = power.bit_length() // 2 + 1
         products = newton_schulz.products_are_faster(x, working_size(x), steps)
     y = precise(x, power > 2.25**newton_schulz.FLOAT32_STEPS)
-    return function_of_covariance(y, newton_schulz.saturation(power, products))[0].to(x.dtype)
+    saturation = newton_schulz.saturation(power, products)
+    return function_of_covariance(y, saturation, centred)[0].to(x.dtype)
 
 
 @rederived

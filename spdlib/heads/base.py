@@ -1,4 +1,4 @@
-"""What every head shares: the reduction layer, layouts, masks and the rules for precision."""
+"""What every head shares: the reduction layer, layouts, weights and the rules for precision."""
 
 from itertools import chain
 from typing import Literal
@@ -6,11 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from spdlib.functional.derivatives import on_real_values
 from spdlib.functional.dtypes import at_least_float32, autocast_is_on, no_autocast
 from spdlib.functional.triangle import symmetric_matrix
-from spdlib.heads.masks import normalise_within
 from spdlib.heads.pooling import Pooling
+from spdlib.heads.weights import by_selection, normalise_within, position_weights
 
 Layout = Literal["channels", "tokens"]
 
@@ -48,25 +47,34 @@ class Head(nn.Module):
         """What the last training pass adds to the loss; 0 for all but modulated iSICE."""
         return 0.0 if self.pooling.penalty is None else self.pooling.penalty
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` is boolean, in x's shape without the channels. Only its true positions count."""
-        x, mask = self._as_maps(x, mask)
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        """`mask` and `weights` have x's shape without the channels.
+
+        Only the positions where `mask` is true count, each in proportion to its weight w ≥ 0.
+        """
+        x, weights = self._as_maps(x, mask, weights)
         keep_half = self._cast.dtype.itemsize < 4 and x.dtype != torch.float64
         if self.dim and x.dtype.itemsize < 4 and not autocast_is_on(x):
             x = x.to(self._cast.dtype)
-        x = self.reduction(x) if mask is None else self._reduce_within(x, mask)
+        x = self.reduction(x) if weights is None else self._reduce_within(x, weights > 0)
         with no_autocast(x):
-            pooled = self._pool(at_least_float32(x), mask)
+            pooled = self._pool(at_least_float32(x), weights)
         return pooled.to(self._cast.dtype) if keep_half else pooled
 
-    def matrix(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def matrix(
+        self, x: Tensor, mask: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
         """The output as symmetric matrices (B, d, d), for heads that return a triangle."""
         if not (self.pooling.is_triangle or self.pooling.channel_layout == "triangle"):
             raise ValueError(f"{self.pooling.label} has no matrix: its output is not a triangle")
-        return symmetric_matrix(self(x, mask))
+        return symmetric_matrix(self(x, mask, weights))
 
-    def _as_maps(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The checked input as (B, C, H, W) or (B, C, n, 1), and its mask as (B, 1, n)."""
+    def _as_maps(
+        self, x: Tensor, mask: Tensor | None, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The checked input as (B, C, H, W) or (B, C, n, 1), and its weights as (B, 1, n)."""
         shape, tokens = tuple(x.shape), self.layout == "tokens"
         if tokens and x.ndim == 3:
             x = x.mT
@@ -79,16 +87,17 @@ class Head(nn.Module):
             raise ValueError(f"expected features of shape {expected}, got {shape}{hint}")
         if not x.is_floating_point():
             raise TypeError(f"expected floating-point features, got {x.dtype}")
-        if x.ndim == 4 and mask is None:
+        is_weighted = mask is not None or weights is not None
+        if x.ndim == 4 and not is_weighted:
             return x, None
         if not self.pooling.orderless:
             raise ValueError(
                 f"{self.pooling.label} needs a whole grid with these options: "
-                "features of shape (batch, channels, height, width), and no mask"
+                "features of shape (batch, channels, height, width), and no mask or weights"
             )
-        if mask is not None:
-            mask = _checked_mask(mask, (x.shape[0], *x.shape[2:]))
-        return x.flatten(2)[..., None], mask
+        if is_weighted:
+            weights = position_weights(mask, weights, (x.shape[0], *x.shape[2:]))
+        return x.flatten(2)[..., None], weights
 
     def _reduce_within(self, x: Tensor, mask: Tensor) -> Tensor:
         """The reduction of the mask's positions, and zeros at the others, whatever they held."""
@@ -100,50 +109,40 @@ class Head(nn.Module):
             x = normalise_within(layer, x, mask) if has_statistics else layer(x)
         return x * mask[..., None]
 
-    def _pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """The pooling of x, with its weights lent x's precision if the head has another."""
+    def _pool(self, x: Tensor, weights: Tensor | None) -> Tensor:
+        """The pooling of x, with its parameters lent x's precision if the head has another."""
         if self._cast.dtype == x.dtype:
-            return self.pooling(x) if mask is None else self.pooling.masked(x, mask)
+            return _pool(self.pooling, x, weights)
         call = _PoolingCall(self.pooling)
         state = dict(chain(call.named_parameters(), call.named_buffers()))
         lent = {name: t.to(x.dtype) for name, t in state.items() if t.is_floating_point()}
-        pooled = torch.func.functional_call(call, lent, (x, mask))
+        pooled = torch.func.functional_call(call, lent, (x, weights))
         for name, buffer in call.named_buffers():
             if self.training and name in lent:  # Running statistics may have moved.
                 buffer.detach().copy_(lent[name].detach())
         return pooled
 
 
+def _pool(pooling: Pooling, x: Tensor, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return pooling(x)
+    if pooling.takes_weights:
+        weights = weights.to(x.dtype)
+        return pooling.weighted(x, weights / weights.mean(2, keepdim=True))
+    if ((weights != 0) & (weights != 1)).any():
+        raise ValueError(
+            f"{pooling.label} takes a mask, but no unequal weights; for those, derive it from "
+            "spdlib.heads.pooling.MomentPooling or give it a method `weighted`"
+        )
+    return by_selection(pooling, x, weights > 0)
+
+
 class _PoolingCall(nn.Module):
-    """Both ways to call a pooling as one `forward`, which is all that `functional_call` reaches."""
+    """`_pool` as a module's `forward`, which is all that `functional_call` reaches."""
 
     def __init__(self, pooling: Pooling) -> None:
         super().__init__()
         self.pooling = pooling
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.pooling(x) if mask is None else self.pooling.masked(x, mask)
-
-
-def _checked_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The mask as (B, 1, n)."""
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        kind = getattr(mask, "dtype", type(mask).__name__)
-        raise TypeError(f"mask must be a boolean tensor, true where a position counts, got {kind}")
-    if mask.shape != shape:
-        raise ValueError(
-            f"mask must have the features' shape without the channels, {shape}, "
-            f"got {tuple(mask.shape)}"
-        )
-    mask = mask.flatten(1)[:, None]
-    if not (torch.compiler.is_compiling() or mask.is_meta):
-        on_real_values(_refuse_empty, mask)
-    return mask
-
-
-def _refuse_empty(mask: Tensor) -> tuple[Tensor]:
-    filled = mask.any(-1)
-    if not filled.all():
-        image = (~filled).nonzero()[0, -2]
-        raise ValueError(f"mask leaves no position of image {image}; true marks those that count")
-    return (filled,)
+    def forward(self, x: Tensor, weights: Tensor | None) -> Tensor:
+        return _pool(self.pooling, x, weights)

@@ -9,6 +9,7 @@ from spdlib.functional.normalise import post, unit_length
 from spdlib.heads.options import Positive, Size
 from spdlib.heads.pooling import WeightedPooling
 from spdlib.heads.registry import register_head
+from spdlib.heads.weights import as_counts
 
 _K_MEANS_POINTS, _K_MEANS_STEPS = 8192, 15
 
@@ -77,7 +78,7 @@ class NetVLAD(_Codebook):
         self.out_features = clusters * channels
 
     def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        x, a = self.assign(x, None if weights is None else weights > 0)  # V_k is a sum.
+        x, a = self.assign(x, None if weights is None else as_counts(weights))  # V_k is a sum.
         residuals = a @ x - a.sum(2, keepdim=True) * self.centres.to(x.dtype)
         return unit_length(unit_length(residuals).flatten(1))
 

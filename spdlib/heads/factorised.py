@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from spdlib.functional.covariance import centre, gram
 from spdlib.functional.normalise import post, signed_root
-from spdlib.heads.masks import mean_and_deviations, normalise_within
 from spdlib.heads.options import Size
-from spdlib.heads.pooling import MomentPooling, Pooling, WeightedPooling
+from spdlib.heads.pooling import BatchNorm, MomentPooling, Pooling, WeightedPooling
 from spdlib.heads.registry import register_head
 from spdlib.heads.sketch import Degree
 from spdlib.heads.tensor_sketch import random_signs
+from spdlib.heads.weights import as_counts, mean_and_deviations, normalise_within, root
 
 #: Entries of a projected batch made at a time on a CPU, where larger ones fall out of the cache.
 CPU_CHUNK = 2**19
@@ -48,6 +48,7 @@ class HigherOrderIntegration(WeightedPooling):
     """
 
     label = "HIHCA"
+    needs_training = True
     layers = 2
     caveat = "Pools the last two blocks, each reduced; the authors use VGG-16's at full width."
 
@@ -67,37 +68,13 @@ class HigherOrderIntegration(WeightedPooling):
 
     def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         x = x.flatten(2) * self.scales.to(x.dtype).repeat_interleave(x.shape[1] // 2)[:, None]
-        # The zeros outside a mask add nothing to these sums.
-        terms = [summed_products(x, factors) for factors in self.factors]
+        terms = [
+            summed_products(x if weights is None else x * root(as_counts(weights), len(w)), w)
+            for w in self.factors
+        ]
         if self.lower_degrees:
             terms.insert(0, (x if weights is None else x * weights).mean(2))
         return post(torch.cat(terms, 1))
-
-
-class _BatchNorm(nn.BatchNorm1d):
-    """Batch norm in the input's precision. A lone value per channel meets the running averages."""
-
-    running_mean: Tensor
-    running_var: Tensor
-
-    def start_from_data(self, x: Tensor) -> Tensor:
-        """Make x's statistics the running ones, and return x normalised by them."""
-        variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
-        self.running_mean.copy_(mean)
-        self.running_var.copy_(variance)
-        return self._normalise(x, learn=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._normalise(x, learn=self.training and x.numel() > self.num_features)
-
-    def _normalise(self, x: Tensor, learn: bool) -> Tensor:
-        state = self.running_mean, self.running_var, self.weight, self.bias
-        mean, variance, weight, bias = (tensor.to(x.dtype) for tensor in state)
-        y = nn.functional.batch_norm(x, mean, variance, weight, bias, learn, eps=self.eps)
-        if learn and x.dtype != self.running_mean.dtype:
-            self.running_mean.copy_(mean)
-            self.running_var.copy_(variance)
-        return y
 
 
 @register_head("smso")
@@ -108,14 +85,15 @@ class StatisticallyMotivated(Pooling):
     """
 
     label = "SMSO"
+    needs_training = True
     least_positions = 2
     caveat = "The authors' code has several forms; the output size and no final ReLU are ours."
 
     def __init__(self, channels: int, size: Size = 2048) -> None:
         super().__init__()
-        self.input_norm = _BatchNorm(channels)
+        self.input_norm = BatchNorm(channels)
         self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(size, channels)))
-        self.output_norm = _BatchNorm(size)
+        self.output_norm = BatchNorm(size)
         self.out_features = size
 
     def start_from_data(self, x: Tensor) -> None:
@@ -126,9 +104,9 @@ class StatisticallyMotivated(Pooling):
     def forward(self, x: Tensor) -> Tensor:
         return self.output_norm(self._deviations(self.input_norm(x.flatten(2))))
 
-    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        x = normalise_within(self.input_norm, x.flatten(2), mask) * mask
-        _, x = mean_and_deviations(x[..., None], mask)
+    def weighted(self, x: Tensor, weights: Tensor) -> Tensor:
+        x = normalise_within(self.input_norm, x.flatten(2), weights > 0)
+        _, x = mean_and_deviations(x[..., None], weights)
         return self.output_norm(self._deviations(x.flatten(2)))
 
     def _deviations(self, x: Tensor) -> Tensor:
@@ -145,6 +123,7 @@ class KroneckerFactorised(MomentPooling):
     """
 
     label = "TKPF"
+    needs_training = True
     caveat = "The sizes, starting values and averaging are our reading of the paper's abstract."
 
     def __init__(

@@ -16,20 +16,24 @@ from spdlib.heads.registry import register_head
 
 @register_head("maxexp")
 class MaxExp(CovariancePooling):
-    """Spectral MaxExp: I − (I − Σ/tr Σ)^power (Koniusz and Zhang, 2021). Size d(d+1)/2."""
+    """Spectral MaxExp: I − (I − Σ/tr Σ)^power (Koniusz and Zhang, 2021). Size d(d+1)/2.
+
+    Without `centred`, XXᵀ/n takes the place of Σ, as in the paper.
+    """
 
     label = "MaxExp"
     caveat = "Not checked against the paper, which does not centre and takes powers of 20 to 100."
     channel_layout = "triangle"
     scale_degree = 0
 
-    def __init__(self, channels: int, power: Size = 150) -> None:
+    def __init__(self, channels: int, power: Size = 150, centred: bool = True) -> None:
         super().__init__()
-        self.power = power
+        self.power, self.ignores_mean = power, centred
+        self.least_positions = 2 if centred else 1
         self.out_features = triangle_size(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return roots.maxexp(x.flatten(2), self.power)
+        return roots.maxexp(x.flatten(2), self.power, centred=self.ignores_mean)
 
 
 @register_head("g2denet")
@@ -92,10 +96,8 @@ class MomentProbing(WeightedPooling):
     """
 
     label = "Moment Probing"
-    caveat = (
-        "The second-order branch alone: the authors average its logits with the class token's. "
-        "A probe leaves its weights random."
-    )
+    caveat = "The second-order branch alone: the authors average its logits with the class token's."
+    needs_training = True
     default_dim = None
 
     def __init__(self, channels: int, groups: Size = 4, width: Size = 128) -> None:

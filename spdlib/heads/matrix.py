@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from spdlib.functional import roots
 from spdlib.functional.normalise import post
 from spdlib.functional.redro import redro
-from spdlib.functional.triangle import triangle_size
+from spdlib.functional.triangle import triangle_size, upper_triangle
 from spdlib.heads.options import Fraction, NonNegative, Positive, Size, Steps
 from spdlib.heads.pooling import CovariancePooling, MomentPooling
 from spdlib.heads.registry import register_head
 
-Evaluation = Literal["full", "fixed"]
+Evaluation = Literal["full", "fixed", "scaled"]
 
 
 class GroupedPooling(MomentPooling):
@@ -23,8 +23,8 @@ class GroupedPooling(MomentPooling):
 
     The groups are drawn anew for each training batch, from torch's global generator. In evaluation,
     `redro_eval="full"` takes the whole matrix, and "fixed" takes k groups of consecutive channels.
-    Each head's default is the rule that did better on held-out images (docs/heads.md). The size is
-    d(d+1)/2 either way.
+    "scaled" multiplies the whole result's off-diagonal entries by their chance of being kept in
+    training, (d/k − 1)/(d − 1), as dropout does. The size is d(d+1)/2 under every rule.
     """
 
     channel_layout = "triangle"
@@ -52,6 +52,10 @@ class GroupedPooling(MomentPooling):
         x = x.flatten(2)
         if self.redro == 1 or (not self.training and self.redro_eval == "full"):
             return self.pool(x)
+        if not self.training and self.redro_eval == "scaled":
+            d = x.shape[1]
+            kept = x.new_full((d, d), (d // self.redro - 1) / (d - 1))
+            return self.pool(x) * upper_triangle(kept.fill_diagonal_(1))
         draw = torch.randperm if self.training else torch.arange
         return redro(x, self.pool, draw(x.shape[1], device=x.device), self.redro)
 
@@ -81,6 +85,7 @@ class ImprovedBilinear(GroupedPooling):
     """
 
     label = "Improved BCNN"
+    takes_weights = True
 
     def __init__(
         self, channels: int, iterations: Steps = 5, redro: Size = 1, redro_eval: Evaluation = "full"
@@ -101,7 +106,6 @@ class MatrixPower(GroupedPooling, CovariancePooling):
 
     label = "MPN-COV"
     caveat = "The ridge is ours: the authors' code has none and drops null eigenvalues."
-    scale_degree = 1
 
     def __init__(
         self,
@@ -113,6 +117,7 @@ class MatrixPower(GroupedPooling, CovariancePooling):
     ) -> None:
         super().__init__(channels, redro, redro_eval)
         self.power, self.ridge = power, ridge
+        self.scale_degree = 2 * power
 
     def pool(self, x: Tensor) -> Tensor:
         return roots.mpn_cov(x, self.power, self.ridge)

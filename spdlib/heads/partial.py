@@ -94,7 +94,7 @@ class IterativeSice(CovariancePooling):
     label = "iSICE"
     later_options = ("normalise",)
     channel_layout = "triangle"
-    scale_degree: int | None = 0
+    scale_degree: float | None = 0
 
     def __init__(
         self,
@@ -115,7 +115,8 @@ class IterativeSice(CovariancePooling):
         self.iterations, self.beta, self.normalise = iterations, beta, normalise
         self.scale_degree = -2 if normalise == "covariance" else 0
         if modulate != "none":  # The modulators read the grid, and the features' size.
-            self.orderless, self.scale_degree = False, None
+            self.orderless, self.takes_weights, self.scale_degree = False, False, None
+            self.needs_training = True
         self.modulators = nn.ModuleDict()
         if modulate in ("step_size", "both"):
             self.modulators["step_size"] = Modulator(step_size := 2.0, gain=1.5, shift=0.0)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from spdlib.heads.masks import by_selection, mask_weights, mean_and_deviations
+from spdlib.heads.weights import mean_and_deviations
 
 
 class Pooling(nn.Module):
@@ -26,9 +26,13 @@ class Pooling(nn.Module):
     #: What is our reading of incomplete sources. Tables print it as a footnote.
     caveat: ClassVar[str] = ""
     #: With fewer positions the output says nothing of the image. Heads that centre need 2.
-    least_positions: ClassVar[int] = 1
+    least_positions: int = 1
     #: Options that were added after runs had been saved. At their defaults they enter no run's id.
     later_options: ClassVar[tuple[str, ...]] = ()
+    #: Its parameters are meant to be trained, and under the probe they stay at their random start.
+    needs_training: bool = False
+    #: It has a method `weighted`. Without one it takes masks, but no unequal weights.
+    takes_weights: bool = False
     #: The output is the upper triangle of a symmetric matrix. A "triangle" layout implies this.
     is_triangle: ClassVar[bool] = False
     #: Permuting positions leaves the output unchanged. Only such a head takes signals, volumes,
@@ -37,19 +41,21 @@ class Pooling(nn.Module):
     #: "vector" or "triangle" if permuting channels only permutes an output of that layout.
     channel_layout: str | None = None
     #: p, if scaling the input by c > 0 scales the output by c**p.
-    scale_degree: int | None = None
+    scale_degree: float | None = None
     #: A term for the training loss, set by the last forward pass in training mode.
     penalty: Tensor | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.label = vars(cls).get("label", cls.__name__)
-        # A head's shortcut for masks need not hold for a user's variant with another `forward`.
-        varies_a_head = not cls.__module__.startswith("spdlib.") and all(
-            base.__module__ != __name__ for base in cls.__bases__
-        )
-        if varies_a_head and "forward" in vars(cls) and "masked" not in vars(cls):
-            cls.masked = Pooling.masked  # type: ignore[method-assign]
+        if "takes_weights" in vars(cls):
+            return
+        if "weighted" in vars(cls):
+            cls.takes_weights = True
+        elif "forward" in vars(cls) and super(cls, cls).forward is not nn.Module.forward:
+            cls.takes_weights = (
+                False  # The parent's `weighted` was made for the parent's `forward`.
+            )
 
     @classmethod
     def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
@@ -62,13 +68,12 @@ class Pooling(nn.Module):
         The probe, which takes no gradient steps, calls this once. Most heads have nothing to set.
         """
 
-    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The output for the positions of x (B, d, n, 1) where `mask` (B, 1, n) is true.
+    def weighted(self, x: Tensor, weights: Tensor) -> Tensor:
+        """The output for x (B, d, n, 1), whose positions have `weights` (B, 1, n) of mean 1.
 
-        x is zero at the others. This version is right for any orderless head, but calls `forward`
-        once for each count of positions in the batch. The subclasses below need a single call.
+        x is 0 where the weight is. The subclasses below have this method ready.
         """
-        return by_selection(self, x, mask)
+        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         # A tensor with a history can't be copied, and weight averaging copies models.
@@ -78,24 +83,49 @@ class Pooling(nn.Module):
 class MomentPooling(Pooling):
     """A pooling that depends on the features through their mean and covariance alone."""
 
-    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self(torch.add(*mean_and_deviations(x, mask)))
+    #: The mean plays no part, and is left out so that its rounding can play none either.
+    ignores_mean: bool = False
+
+    def weighted(self, x: Tensor, weights: Tensor) -> Tensor:
+        mean, deviations = mean_and_deviations(x, weights)
+        return self(deviations if self.ignores_mean else mean + deviations)
 
 
 class CovariancePooling(MomentPooling):
     """A pooling that depends on the features through their covariance alone."""
 
+    ignores_mean = True
     least_positions = 2
-
-    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self(mean_and_deviations(x, mask)[1])
 
 
 class WeightedPooling(Pooling):
-    """A pooling whose `forward` takes `weights` (B, 1, n) for its means over the positions.
+    """A pooling whose `forward` takes the weights, or None, as its second argument."""
 
-    They are n/m at a mask's m positions, and 0 at the others.
-    """
+    def weighted(self, x: Tensor, weights: Tensor) -> Tensor:
+        return self(x, weights)
 
-    def masked(self, x: Tensor, mask: Tensor) -> Tensor:
-        return self(x, mask_weights(mask, x.dtype))
+
+class BatchNorm(nn.BatchNorm1d):
+    """Batch norm in the input's precision. A lone value per channel meets the running averages."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def start_from_data(self, x: Tensor) -> Tensor:
+        """Make x's statistics the running ones, and return x normalised by them."""
+        variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
+        self.running_mean.copy_(mean)
+        self.running_var.copy_(variance)
+        return self._normalise(x, learn=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._normalise(x, learn=self.training and x.numel() > self.num_features)
+
+    def _normalise(self, x: Tensor, learn: bool) -> Tensor:
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        mean, variance, weight, bias = (t if t is None else t.to(x.dtype) for t in state)
+        y = nn.functional.batch_norm(x, mean, variance, weight, bias, learn, eps=self.eps)
+        if learn and x.dtype != self.running_mean.dtype:
+            self.running_mean.copy_(mean)
+            self.running_var.copy_(variance)
+        return y

@@ -67,11 +67,9 @@ class KernelPooling(_CountSketches, WeightedPooling):
 
     def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         x = unit_length(x.flatten(2), dim=1)
-        sketches = mean_sketches(x, self.hashes, self.signs.to(x.dtype), self.size)
-        means = [x.mean(2), *sketches.unbind(1)]
-        if weights is not None:  # The zeros outside a mask have added nothing.
-            means = [mean * weights.amax(2) for mean in means]
-        terms = [x.new_ones(len(x), 1), *means]
+        weighted = x if weights is None else x * weights
+        sketches = mean_sketches(weighted, x, self.hashes, self.signs.to(x.dtype), self.size)
+        terms = [x.new_ones(len(x), 1), weighted.mean(2), *sketches.unbind(1)]
         return post(torch.cat([a * term for a, term in zip(self.alpha, terms, strict=True)], 1))
 
 

@@ -43,27 +43,34 @@ def mean_bilinear_sketch(x: Tensor, hashes: Tensor, signs: Tensor, size: int) ->
 
 
 @rederived
-def mean_sketches(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
-    """The means of TS₂(xᵢ), …, TS_p(xᵢ): (B, d, n) -> (B, p − 1, size)."""
+def mean_sketches(weighted: Tensor, x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
+    """The means of wᵢTS₂(xᵢ), …, wᵢTS_p(xᵢ): (B, d, n) -> (B, p − 1, size).
+
+    `weighted` holds the wᵢxᵢ. It goes into the first count sketch, in which each TS_j is linear.
+    """
     if len(x) == 0:  # The FFT refuses an empty batch.
         return x[:, :1, :1].expand(0, len(hashes) - 1, size)
     positions = x.shape[-1]
     rows = max(1, (GPU_CHUNK if x.is_cuda else CPU_CHUNK) // size)
-    sums, sketch_sums = [], _SketchSums.apply if by_hand(x) else _sketch_sums
-    for images in x.mT.contiguous().split(max(1, rows // positions)):
-        parts = [sketch_sums(part, hashes, signs, size) for part in images.split(rows, 1)]
+    sums, sketch_sums = [], _SketchSums.apply if by_hand(weighted, x) else _sketch_sums
+    for images in torch.stack([weighted.mT, x.mT]).split(max(1, rows // positions), 1):
+        parts = [sketch_sums(part, hashes, signs, size) for part in images.split(rows, 2)]
         sums.append(torch.stack(parts).sum(0))
     return torch.cat(sums) / positions
 
 
-def _spectra(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> list[Tensor]:
-    """S_k = FFT(C_k xᵢ) for each k: (B, n, d) -> p tensors of (B, n, size/2 + 1)."""
-    return [rfft(add_into_bins(x * s, h, size)) for h, s in zip(hashes, signs, strict=True)]
+def _spectra(pair: Tensor, hashes: Tensor, signs: Tensor, size: int) -> list[Tensor]:
+    """S_k = FFT(C_k xᵢ): the wᵢxᵢ and the xᵢ, (2, B, n, d) -> p tensors of (B, n, size/2 + 1)."""
+    weighted, x = pair.unbind()
+    return [
+        rfft(add_into_bins((x if k else weighted) * signs[k], hashes[k], size))
+        for k in range(len(hashes))
+    ]
 
 
-def _sketch_sums(x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
-    """Σᵢ TS_j(xᵢ) for j = 2..p: (B, n, d) -> (B, p − 1, size)."""
-    _, *products = accumulate(_spectra(x, hashes, signs, size), torch.mul)
+def _sketch_sums(pair: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
+    """Σᵢ wᵢTS_j(xᵢ) for j = 2..p: (2, B, n, d) -> (B, p − 1, size)."""
+    _, *products = accumulate(_spectra(pair, hashes, signs, size), torch.mul)
     return irfft(torch.stack([product.sum(1) for product in products], 1), size)
 
 
@@ -71,20 +78,20 @@ class _SketchSums(torch.autograd.Function):
     """`_sketch_sums` with a backward pass that needs little memory.
 
     Autograd would keep every position's spectra, about 100 MB an image at the default size and
-    784 positions. This keeps x and transforms it again.
+    784 positions. This keeps the features and transforms them again.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
-        ctx.save_for_backward(x, hashes, signs)
-        return _sketch_sums(x, hashes, signs, size)
+    def forward(ctx: Any, pair: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
+        ctx.save_for_backward(pair, hashes, signs)
+        return _sketch_sums(pair, hashes, signs, size)
 
     @staticmethod
     @torch.no_grad()
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        x, hashes, signs = ctx.saved_tensors
-        size = grad.shape[-1]
-        spectra = _spectra(x, hashes, signs, size)
+        pair, hashes, signs = ctx.saved_tensors
+        x, size = pair[1], grad.shape[-1]
+        spectra = _spectra(pair, hashes, signs, size)
         before = list(accumulate(spectra[:-1], torch.mul))
         # A convolution's gradient is a correlation: it conjugates all the other spectra. It is
         # cheaper to conjugate the gradient's alone, which mirrors the bins.
@@ -98,4 +105,4 @@ class _SketchSums(torch.autograd.Function):
             after = after + upstream[:, k - 1]
             grad_x = grad_x + through_sketch(k, before[k - 1] * after)
             after = after * spectra[k]
-        return grad_x + through_sketch(0, after), None, None, None
+        return torch.stack([through_sketch(0, after), grad_x]), None, None, None

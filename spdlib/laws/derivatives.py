@@ -9,6 +9,7 @@ from torch import Tensor, func
 from spdlib.heads import create_head
 from spdlib.laws.tools import (
     SIDES,
+    TAKES_NO_WEIGHTS,
     WIDTH,
     Law,
     features,
@@ -40,17 +41,32 @@ def _gradient(loss: Function, x: Tensor) -> Tensor:
     return torch.autograd.grad(loss(x), x)[0]
 
 
+def _compare_with_differences(function: Function, x: Tensor, what: str) -> None:
+    output, computed = output_and_gradient(function, x)
+    directions = [random_like(x, seed) for seed in range(2, 6)]
+    actual = [(computed * direction).sum() for direction in directions]
+    expected = [(_slope(function, x, v) * random_like(output)).sum() for v in directions]
+    require_close(torch.stack(actual), torch.stack(expected), what, 1e-3)
+
+
 def gradient(name: str) -> None:
     """The gradient agrees with finite differences."""
     for head in variants(name):
-        call = with_fixed_draws(head.double())
         for side in SIDES:
-            x = features(side, side)
-            output, computed = output_and_gradient(call, x)
-            directions = [random_like(x, seed) for seed in range(2, 6)]
-            actual = [(computed * direction).sum() for direction in directions]
-            expected = [(_slope(call, x, v) * random_like(output)).sum() for v in directions]
-            require_close(torch.stack(actual), torch.stack(expected), "The gradient", 1e-3)
+            call = with_fixed_draws(head.double())
+            _compare_with_differences(call, features(side, side), "The gradient")
+
+
+def gradient_of_weights(name: str) -> str | None:
+    """The weights' gradient agrees with finite differences, and is finite where a weight is 0."""
+    heads = [head.double() for head in variants(name) if head.pooling.takes_weights]
+    x, weights = features(), features(seed=1)[:, 0].exp()
+    tiny = weights * torch.tensor([0, 1e-300, 1e-12, 1], dtype=torch.float64)
+    for head in heads:
+        call = partial(with_fixed_draws(head), x, None)
+        _compare_with_differences(call, weights, "The weights' gradient")
+        require(output_and_gradient(call, tiny)[1].isfinite().all(), "It is not finite near 0")
+    return None if heads else TAKES_NO_WEIGHTS
 
 
 def every_parameter_learns(name: str) -> None:
@@ -150,4 +166,10 @@ def _refused(refusals: dict[str, RuntimeError]) -> str | None:
     return f"The head refuses {', '.join(refusals)}: {reason}"
 
 
-LAWS: list[Law] = [gradient, every_parameter_learns, second_derivatives, transforms]
+LAWS: list[Law] = [
+    gradient,
+    gradient_of_weights,
+    every_parameter_learns,
+    second_derivatives,
+    transforms,
+]

@@ -9,10 +9,12 @@ from torch.nn.utils import parameters_to_vector
 from spdlib.functional.triangle import symmetric_matrix, triangle_size, upper_triangle
 from spdlib.heads import Head, create_head
 from spdlib.laws.tools import (
+    TAKES_NO_WEIGHTS,
     WIDTH,
     Law,
     features,
     output_and_gradient,
+    relative_error,
     require,
     require_close,
     variants,
@@ -139,6 +141,31 @@ def masks_in_training(name: str) -> str | None:
     return None if heads else _NEEDS_A_GRID
 
 
+def weights_as_masks(name: str) -> str | None:
+    """Weights of 0 and 1 give what a mask gives, and so does any multiple of them."""
+    head, mask = create_head(name, WIDTH, dim=WIDTH).double().eval(), _random_mask([10, 5, 12])
+    if not head.pooling.orderless:
+        return _NEEDS_A_GRID
+    x = features().masked_fill(~mask[:, None], torch.nan)
+    for scale in (1.0, 1e-30, 1e30):
+        require_close(head(x, weights=scale * mask), head(x, mask), "The weighted output")
+    return None
+
+
+def weights_as_repeats(name: str) -> str | None:
+    """A position of weight 2 counts as that position twice."""
+    heads = [head for dim in (None, WIDTH) for head in variants(name, dim)]
+    heads = [head.double().eval() for head in heads if head.pooling.takes_weights]
+    x, counts = features().flatten(2), torch.randperm(36).view(3, 12) % 4
+    for head in heads:
+        repeated = [x[i, None].repeat_interleave(counts[i], 2) for i in range(len(x))]
+        # A head that sums over positions changes a little when all of them are repeated.
+        slack = relative_error(head(x.repeat(1, 1, 4)), head(x))
+        expected = torch.cat([head(image) for image in repeated])
+        require_close(head(x, weights=counts), expected, "The weighted output", 1e-6 + 2 * slack)
+    return None if heads else TAKES_NO_WEIGHTS
+
+
 LAWS: list[Law] = [
     output_size,
     memory_layout,
@@ -147,4 +174,6 @@ LAWS: list[Law] = [
     signals_volumes_and_tokens,
     masks_in_evaluation,
     masks_in_training,
+    weights_as_masks,
+    weights_as_repeats,
 ]

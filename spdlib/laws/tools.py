@@ -14,10 +14,13 @@ Law = Callable[[str], str | None]
 WIDTH = 8
 #: The sides of feature maps with fewer and with more positions than channels.
 SIDES = (2, 4)
+TAKES_NO_WEIGHTS = "The head takes no unequal weights."
 _OPTIONS_THAT_CHANGE_THE_PATH: list[dict[str, Any]] = [
     {},
     {"redro": 2},
     {"redro": 2, "redro_eval": "fixed"},
+    {"redro": 2, "redro_eval": "scaled"},
+    {"centred": False},
     {"modulate": "both"},
 ]
 
@@ -44,12 +47,12 @@ def random_like(tensor: Tensor, seed: int = 1) -> Tensor:
     return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed)).to(tensor)
 
 
-def with_fixed_draws(head: Head, **keywords: Tensor) -> Callable[[Tensor], Tensor]:
+def with_fixed_draws(head: Head, **keywords: Tensor) -> Callable[..., Tensor]:
     """The head as a function of its features, whatever random numbers it draws in training."""
 
-    def call(x: Tensor) -> Tensor:
+    def call(*inputs: Tensor | None) -> Tensor:
         torch.manual_seed(0)
-        return head(x, **keywords)
+        return head(*inputs, **keywords)
 
     return call
 
