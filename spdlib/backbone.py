@@ -1,11 +1,17 @@
 """timm networks, cut at their last feature map. timm is slow to import, so it is imported late."""
 
-from collections.abc import Sequence
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from spdlib.heads.options import Size, checked
 
@@ -25,11 +31,15 @@ WEIGHT_TAGS = {
 }
 WEIGHT_TAGS |= {tag.partition(".")[0]: tag for tag in WEIGHT_TAGS.values()}
 
-#: What a model can read: the last feature map, a CNN's stage before it, and a ViT's class token.
+#: What a head can pool: the last feature map, a CNN's stage before it, and a ViT's class token.
 SOURCES = ("last", "previous", "token")
 
-_TOKEN_FAMILIES = ["vision_transformer", "deit", "beit", "eva"]
-_STACKING_FAMILIES = ["resnet", "convnext", "swin_transformer", "swin_transformer_v2"]
+_HUB = "hf-hub:"
+_STACKING_FAMILIES = ["vgg", "resnet", "convnext", "swin_transformer", "swin_transformer_v2"]
+#: The only families that runs of formats 1 and 2 cut as ViTs.
+_VITS_BEFORE_FORMAT_3 = ["vision_transformer", "deit", "beit", "eva"]
+#: timm's layers that take one softmax. Differential attention subtracts two, and can be negative.
+_SOFTMAX_ATTENTION = ("Attention", "AttentionRope", "EvaAttention", "RelPosAttention")
 
 #: The last feature map alone, or a map for each source.
 Features = Tensor | dict[str, Tensor]
@@ -39,32 +49,81 @@ class Backbone(nn.Module):
     """Normalised images (B, 3, H, W) -> the last feature map (B, out_channels, h, w).
 
     With other `sources` than ("last",) it returns a dict with a map for each. The class token is a
-    map of one position.
+    map of one position, and "attention" is a map of one channel. `spec` holds the keys of a run's
+    model.json from which `rebuild_backbone` makes this network again.
     """
 
-    def __init__(
-        self, body: nn.Module, tag: str, cut: str, channels: dict[str, int], in_chans: int
-    ) -> None:
+    def __init__(self, spec: dict[str, Any], layers: int, sources: Sequence[str], **loading: Any):
+        """`loading` has the options that tell timm which weights to load. By default none are."""
+        import timm
+
         super().__init__()
-        self.body, self.tag, self.cut = body, tag, cut
-        #: The number of channels of each source that the body returns, in its order.
-        self.channels = channels
-        self.out_channels = channels["last"]
-        self.sources: tuple[str, ...] = ("last",)
-        config = _pretrained_config(tag)
-        self.mean, self.std = (_per_channel(v, in_chans) for v in (config.mean, config.std))
-        self.channels_last = getattr(body, "output_fmt", None) == "NHWC"
+        self.spec, self.tag, self.sources = spec, spec["backbone"], tuple(sources)
+        self.mean, self.std = tuple(spec["mean"]), tuple(spec["std"])
+        #: timm's description of the weights, with the mean, deviation and size that hold here.
+        self.pretrained_cfg = _registered(spec["architecture"]) | {
+            "mean": self.mean,
+            "std": self.std,
+            "input_size": (len(self.mean), spec["image_size"], spec["image_size"]),
+        }
+        stacks = spec["is_vit"] or _is_of(spec["architecture"], _STACKING_FAMILIES)
+        if layers not in (1, 2) or (layers == 2 and not stacks):
+            raise ValueError(
+                f"can't stack {layers} layers of {self.tag}; "
+                "VGG, ResNet, ConvNeXt, Swin and ViT stack 2"
+            )
+        options = {"model_name": spec["architecture"]} | _shape_options(spec) | loading
+        #: The number of channels of each source that can be pooled.
+        self.channels: dict[str, int]
+        self.body: Any
+        if spec["is_vit"]:
+            model: Any = timm.create_model(**options)
+            self.body = _Tokens(model, layers, spec["late_norm"], "attention" in sources)
+            self.channels = dict.fromkeys(_outline_of_vit(model).sources, model.embed_dim)
+            norm = "with no" if _is_identity(model.norm) else "after the"
+            self.cut = f"patch tokens {norm} final norm"
+            offered = [*self.channels, *["attention"] * _outline_of_vit(model).has_attention]
+        else:
+            stages = ["previous", "last"] if "previous" in sources else ["last"]
+            # VGG's last feature map in timm is its final max-pool, which is left out.
+            vgg = _is_of(spec["architecture"], ["vgg"])
+            indices = tuple(range(-len(stages) - vgg, -vgg))
+            self.body = timm.create_model(**options, features_only=True, out_indices=indices)
+            self.channels = dict(zip(stages, self.body.feature_info.channels(), strict=True))
+            self.cut = "last stage, before any final norm"
+            if vgg:
+                self.cut = "last ReLU, before the final max-pool"
+            if layers == 2:
+                _stack_last_blocks(self.body, self.tag, vgg)
+            offered = ["last", "previous"]
+        if not sources or not set(sources) <= set(offered):
+            raise ValueError(f"the sources of {self.tag} are {', '.join(offered)}; got {sources!r}")
+        self.out_channels = self.channels["last"] = layers * self.channels["last"]
 
     def forward(self, images: Tensor) -> Features:
+        return select(self.maps(images), self.sources)
+
+    def maps(self, images: Tensor) -> dict[str, Tensor]:
+        """The maps of `sources`, and those that come with them for free. "last" is always one."""
         if images.ndim != 4 or images.shape[1] != len(self.mean):
             raise ValueError(
                 f"expected images of shape (batch, {len(self.mean)}, height, width), "
                 f"got {tuple(images.shape)}"
             )
         maps = self.body(images)
-        if self.channels_last:
+        if isinstance(maps, dict):
+            return maps
+        if getattr(self.body, "output_fmt", None) == "NHWC":
             maps = [features.permute(0, 3, 1, 2) for features in maps]
-        return select(dict(zip(self.channels, maps, strict=True)), self.sources)
+        return dict(zip(self.channels, maps, strict=True))
+
+    def weights_hash(self) -> str:
+        """Sixteen hexadecimal digits that identify the weights, wherever they came from."""
+        content = hashlib.sha256()
+        for name, tensor in self.state_dict().items():
+            content.update(name.encode())
+            content.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        return content.hexdigest()[:16]
 
 
 def select(maps: dict[str, Tensor], sources: Sequence[str]) -> Features:
@@ -75,6 +134,180 @@ def select(maps: dict[str, Tensor], sources: Sequence[str]) -> Features:
 def by_source(features: Features) -> dict[str, Tensor]:
     """What a backbone returned, as a dict also if it is the last map alone."""
     return features if isinstance(features, dict) else {"last": features}
+
+
+def weight_tag(name: str) -> str:
+    """timm's full name, "architecture.tag", for a short or bare name."""
+    if name in WEIGHT_TAGS or "." in name or name.startswith(_HUB):
+        return WEIGHT_TAGS.get(name, name)
+    tag = _registered(name).get("tag")
+    return f"{name}.{tag}" if tag else name
+
+
+def create_backbone(
+    name: str,
+    pretrained: bool = True,
+    image_size: int | None = None,
+    layers: int = 1,
+    sources: Sequence[str] = ("last",),
+    *,
+    weights: str | os.PathLike | None = None,
+    late_norm: bool = True,
+    **timm_options: Any,
+) -> Backbone:
+    """A timm network without its classifier, its final pooling or (ViTs aside) its final norm.
+
+    Transformers are built for `image_size`, by default the size that they were trained at. With
+    `layers=2` the last two blocks' outputs are stacked along the channels, the earlier one first.
+    `weights` is a file to load in the place of timm's weights.
+    """
+    tag = weight_tag(checked("backbone", name, str))
+    overlay = dict(timm_options.pop("pretrained_cfg_overlay", None) or {})
+    weights = weights or overlay.pop("file", None)
+    if not checked("pretrained", pretrained, bool) and weights:
+        raise ValueError(f"weights={weights} asks for a file to be loaded, but pretrained is False")
+    architecture, config, options = _look_up(tag)
+    config, options = config | overlay, options | timm_options
+    loading = {key: options.pop(key) for key in list(options) if _is_loading_option(key)}
+    size = config["input_size"][-1] if image_size is None else image_size
+    spec = {
+        "backbone": tag,
+        "architecture": architecture,
+        "timm_options": options,
+        "image_size": checked("image_size", size, Size),
+        "mean": _per_channel(config["mean"], options.get("in_chans", 3)),
+        "std": _per_channel(config["std"], options.get("in_chans", 3)),
+        "is_vit": "previous" not in outline(tag).sources,
+        "late_norm": late_norm,
+    }
+    if weights:
+        overlay["state_dict"] = _read_weights(Path(weights).expanduser(), spec)
+    elif pretrained:
+        loading["model_name"] = tag
+    try:
+        backbone = Backbone(
+            spec, layers, sources, pretrained=pretrained, pretrained_cfg_overlay=overlay, **loading
+        )
+    except (OSError, RuntimeError) as error:
+        error.add_note(f"{tag} could not be built with pretrained={pretrained}; see docs/models.md")
+        raise
+    origin = Path(weights).name if weights else overlay.get("hf_hub_id") or overlay.get("url")
+    if pretrained and (origin or "state_dict" in overlay):
+        backbone.tag = f"{architecture.partition('.')[0]}, weights from {origin or 'a state dict'}"
+    return backbone
+
+
+def rebuild_backbone(
+    spec: Mapping[str, Any], layers: int, sources: Sequence[str], **timm_options: Any
+) -> Backbone:
+    """The backbone of a run's model.json, with random weights. This reads and fetches nothing."""
+    keys = ("backbone", "architecture", "image_size", "mean", "std", "is_vit", "late_norm")
+    own = {key: spec[key] for key in keys}
+    own["timm_options"] = spec["timm_options"] | timm_options
+    if refused := [key for key in own["timm_options"] if _is_loading_option(key)]:
+        raise ValueError(f"timm_options may only describe the network, but has {refused[0]}")
+    if own["is_vit"] is None:
+        own["is_vit"] = _is_of(own["architecture"], _VITS_BEFORE_FORMAT_3)
+    return Backbone(own, layers, sources)
+
+
+class Outline(NamedTuple):
+    """What a run must know of a backbone before it is built."""
+
+    sources: tuple[str, ...]
+    #: Whether it also offers "attention", which weighs positions and is not pooled.
+    has_attention: bool = False
+    late_norm: bool = False
+
+
+@cache
+def outline(tag: str) -> Outline:
+    """The `Outline` of a full name. For the papers' backbones this does not import timm."""
+    stages = Outline(("last", "previous"))
+    if tag in WEIGHT_TAGS.values():
+        return stages
+    import timm
+
+    architecture, _, options = _look_up(tag)
+    try:
+        with torch.device("meta"):
+            model = timm.create_model(architecture, **options)
+    except RuntimeError:  # A few convolutional networks compute their widths with tensors.
+        return stages
+    # A ViT is a network from which timm can take patch tokens apart from the tokens before them.
+    method = getattr(model, "forward_intermediates", lambda: None)
+    is_vit = "return_prefix_tokens" in inspect.signature(method).parameters
+    return _outline_of_vit(model) if is_vit else stages
+
+
+def _outline_of_vit(model: Any) -> Outline:
+    if not getattr(model, "has_class_token", getattr(model, "cls_token", None) is not None):
+        return Outline(("last",))
+    attention = getattr(model.blocks[-1], "attn", None)
+    return Outline(("last", "token"), type(attention).__name__ in _SOFTMAX_ATTENTION)
+
+
+class _Tokens(nn.Module):
+    """A ViT's last patch tokens as a map, its class token, and on request that token's attention.
+
+    The tokens pass through the final norm: before it a few are large enough to dominate any
+    covariance. BEiT, EVA and average-pooled ViTs keep that norm after their pooling, and
+    `late_norm` applies it to the tokens too, which runs of format 1 did not.
+    """
+
+    def __init__(self, model: Any, layers: int, late_norm: bool, attention: bool) -> None:
+        super().__init__()
+        if late_norm and _is_identity(model.norm):
+            model.norm = getattr(model, "fc_norm", model.norm)
+        self.indices = model.prune_intermediate_layers(layers, prune_norm=False)
+        offers = _outline_of_vit(model)
+        self.has_token = "token" in offers.sources
+        self.gives_attention = attention and offers.has_attention
+        if self.gives_attention:
+            model.blocks[-1].attn.fused_attn = True  # the call that `_LastAttention` sees
+        self.model = model
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        if not self.gives_attention:
+            return self._tokens(images)
+        with _LastAttention() as attention:
+            maps = self._tokens(images)
+        patches = attention.of_first_token()[:, None, self.model.num_prefix_tokens :]
+        return maps | {"attention": patches.unflatten(2, maps["last"].shape[2:])}
+
+    def _tokens(self, images: Tensor) -> dict[str, Tensor]:
+        blocks = self.model.forward_intermediates(
+            images, self.indices, self.has_token, norm=True, intermediates_only=True
+        )
+        if not self.has_token:
+            return {"last": torch.cat(blocks, 1)}
+        maps, prefixes = zip(*blocks, strict=True)
+        return {"last": torch.cat(maps, 1), "token": prefixes[-1][:, 0, :, None, None]}
+
+
+class _LastAttention(TorchFunctionMode):
+    """Keeps the arguments of the last fused attention, which does not return its weights.
+
+    They already hold each family's norms, rotations and position bias. Unlike a hook this leaves
+    no state in the model, so several threads can share one.
+    """
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is nn.functional.scaled_dot_product_attention:
+            self.queries, self.keys, self.bias = args[0], args[1], kwargs.get("attn_mask")
+        return function(*args, **kwargs)
+
+    def of_first_token(self) -> Tensor:
+        """softmax(q₀·k / √d + bias), averaged over the heads: (B, tokens), at least in float32."""
+        dtype = torch.promote_types(self.keys.dtype, torch.float32)
+        products = self.queries[:, :, :1].to(dtype) * self.keys
+        scores = products.sum(-1) / self.keys.shape[-1] ** 0.5
+        if self.bias is not None:
+            scores = scores + self.bias[..., 0, :]
+        return scores.softmax(-1).mean(1)
 
 
 class _WithInput(nn.Module):
@@ -89,142 +322,82 @@ class _WithInput(nn.Module):
         return torch.cat([x, self.block(x)], self.axis)
 
 
-class _Tokens(nn.Module):
-    """A ViT's last patch tokens as a map, followed by its class token if it has one.
-
-    They pass through the final norm: before it a few tokens are large enough to dominate any
-    covariance. BEiT, EVA and average-pooled ViTs keep that norm after their pooling, and
-    `late_norm` applies it to the tokens too.
-    """
-
-    def __init__(self, model: Any, layers: int, late_norm: bool) -> None:
-        super().__init__()
-        self.moved_norm = late_norm and _is_identity(model.norm) and not _is_identity(model.fc_norm)
-        if self.moved_norm:
-            model.norm = model.fc_norm
-        self.indices = model.prune_intermediate_layers(layers, prune_norm=False)
-        self.has_token = model.cls_token is not None
-        self.model = model
-
-    def forward(self, images: Tensor) -> list[Tensor]:
-        blocks = self.model.forward_intermediates(
-            images, self.indices, self.has_token, norm=True, intermediates_only=True
-        )
-        if not self.has_token:
-            return [torch.cat(blocks, 1)]
-        maps, prefixes = zip(*blocks, strict=True)
-        return [torch.cat(maps, 1), prefixes[-1][:, 0, :, None, None]]
-
-
-def weight_tag(name: str) -> str:
-    """timm's full name, "architecture.tag", for a short or bare name."""
-    if name in WEIGHT_TAGS or "." in name:
-        return WEIGHT_TAGS.get(name, name)
-    tag = _pretrained_config(name).tag
-    return f"{name}.{tag}" if tag else name
-
-
-def create_backbone(
-    name: str,
-    pretrained: bool = True,
-    image_size: int | None = None,
-    layers: int = 1,
-    sources: Sequence[str] = ("last",),
-    *,
-    late_norm: bool = True,
-    **timm_options: Any,
-) -> Backbone:
-    """A timm network without its classifier, its final pooling or (ViTs aside) its final norm.
-
-    Transformers are built for `image_size`, by default the size that they were trained at. With
-    `layers=2` the last two blocks' outputs are stacked along the channels, the earlier one first.
-    `late_norm=False` is the cut of run folders of format 1; see `_Tokens`.
-    """
-    import timm
-    from timm.models import is_model_in_modules
-
-    tag = weight_tag(checked("backbone", name, str))
-    fixed_size = _pretrained_config(tag).fixed_input_size
-    options = timm_options | {"pretrained": checked("pretrained", pretrained, bool)}
-    if image_size is not None and checked("image_size", image_size, Size) and fixed_size:
-        options["img_size"] = image_size
-    tokens = is_model_in_modules(tag, _TOKEN_FAMILIES)
-    vgg = is_model_in_modules(tag, ["vgg"])
-    stacks = tokens or vgg or is_model_in_modules(tag, _STACKING_FAMILIES)
-    if layers not in (1, 2) or (layers == 2 and not stacks):
-        raise ValueError(
-            f"can't stack {layers} layers of {tag}; VGG, ResNet, ConvNeXt, Swin and ViT stack 2"
-        )
-    stages = ["previous", "last"] if "previous" in sources else ["last"]
-    if not tokens:
-        # VGG's last feature map in timm is its final max-pool, which is left out.
-        indices = range(-len(stages) - vgg, -vgg)
-        options |= {"features_only": True, "out_indices": tuple(indices)}
-    try:
-        body: Any = timm.create_model(tag, **options)
-    except (OSError, RuntimeError) as error:
-        error.add_note(f"{tag} could not be built with pretrained={pretrained}; see docs/models.md")
-        raise
-
-    if tokens:
-        width, body = body.embed_dim, _Tokens(body, layers, late_norm)
-        channels = {"last": width} | ({"token": width} if body.has_token else {})
-        norm = "with no" if _is_identity(body.model.norm) else "after the"
-        cut = f"patch tokens {norm} final norm"
-    else:
-        channels = dict(zip(stages, body.feature_info.channels(), strict=True))
-        cut = "last ReLU, before the final max-pool" if vgg else "last stage, before any final norm"
-        if layers == 2:
-            _stack_last_blocks(body, tag, vgg)
-    channels["last"] *= layers
-    if not sources or not set(sources) <= channels.keys():
-        offered = ", ".join(channels if tokens else ["last", "previous"])
-        raise ValueError(f"the sources of {tag} are {offered}; got {sources!r}")
-    backbone = Backbone(body, tag, cut, channels, options.get("in_chans", 3))
-    backbone.sources = tuple(sources)
-    return backbone
-
-
-class Outline(NamedTuple):
-    """What a run must know of a backbone before it is built."""
-
-    sources: tuple[str, ...]
-    #: Whether its final norm is one that timm applies after pooling; see `_Tokens`.
-    late_norm: bool
-
-
-@cache
-def outline(tag: str) -> Outline:
-    """The `Outline` of a full name. For the papers' backbones this does not import timm."""
-    if tag not in WEIGHT_TAGS.values():
-        from timm.models import is_model_in_modules
-
-        if is_model_in_modules(tag, _TOKEN_FAMILIES):
-            with torch.device("meta"):
-                backbone: Any = create_backbone(tag, pretrained=False)
-            return Outline(tuple(backbone.channels), backbone.body.moved_norm)
-    return Outline(("last", "previous"), late_norm=False)
-
-
 def _is_identity(module: nn.Module) -> bool:
     return isinstance(module, nn.Identity)
 
 
-def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
+def _is_of(architecture: str, families: list[str]) -> bool:
+    from timm.models import is_model_in_modules
+
+    return is_model_in_modules(architecture, families)
+
+
+def _is_loading_option(key: str) -> bool:
+    """Whether an option of `timm.create_model` says what to load or where, not what to build."""
+    others = ("model_name", "checkpoint_path", "cache_dir", "device", "dtype")
+    return key.startswith("pretrained") or key in others
+
+
+def _per_channel(values: Sequence[float], channels: int) -> list[float]:
     """The weights' own statistics, or their mean for images with another number of channels."""
-    return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
+    return list(values) if len(values) == channels else [sum(values) / len(values)] * channels
 
 
-def _pretrained_config(name: str) -> Any:
+def _registered(name: str) -> dict[str, Any]:
+    """The `pretrained_cfg` of a name in timm's own list. Any other name could fetch or read."""
     import timm
 
-    # Also refuses "hf-hub:" and "local-dir:" names, which a foreign run folder could hold.
     if not timm.is_model(name) or (config := timm.get_pretrained_cfg(name)) is None:
         raise ValueError(
-            f"unknown backbone {name!r}; choose from {', '.join(list(WEIGHT_TAGS)[:11])} "
-            "or timm.list_models()"
+            f"unknown backbone {name!r}; choose from {', '.join(list(WEIGHT_TAGS)[:11])}, "
+            f"timm.list_models() or {_HUB}owner/name"
         )
-    return config
+    return config.to_dict()
+
+
+@cache
+def _look_up(tag: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """A full name's architecture in timm's list, its `pretrained_cfg`, and its timm options."""
+    if not tag.startswith(_HUB):
+        return tag, _registered(tag), {}
+    from timm.models import load_model_config_from_hf
+
+    try:
+        config, architecture, options = load_model_config_from_hf(tag.removeprefix(_HUB))
+    except KeyError:
+        raise ValueError(f"{tag} is no timm model: its config.json names no architecture") from None
+    options = {key: value for key, value in options.items() if not _is_loading_option(key)}
+    return architecture, _registered(architecture) | config, options
+
+
+def _shape_options(spec: Mapping[str, Any]) -> dict[str, Any]:
+    fixed = _registered(spec["architecture"])["fixed_input_size"]
+    return spec["timm_options"] | ({"img_size": spec["image_size"]} if fixed else {})
+
+
+def _read_weights(path: Path, spec: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A user's weights under timm's names. timm itself would leave missing ones at random."""
+    import timm
+
+    if not path.is_file():
+        raise FileNotFoundError(f"weights: {path} is not a file")
+    name = spec["architecture"]
+    model = timm.create_model(name, **_shape_options(spec) | {"num_classes": 0})
+    # This renames the weights of a family's original code, and resizes position embeddings.
+    family = import_module(timm.model_entrypoint(name).__module__)
+    convert = getattr(family, "checkpoint_filter_fn", lambda state, _: state)
+    try:
+        state = convert(timm.models.load_state_dict(str(path), weights_only=True), model)
+        wanted = {key: state[key] for key in model.state_dict() if key in state}
+        missing = model.load_state_dict(wanted, strict=False).missing_keys
+    except Exception as error:  # damage and foreign files show as errors of many types
+        raise ValueError(f"{path} can't be read as weights of {name}: {error}") from error
+    if missing := [key for key in missing if not key.startswith(("head.", "pre_logits."))]:
+        raise ValueError(
+            f"{path} lacks {len(missing)} of the weights of {name}, such as {missing[0]}; "
+            f"its own names begin with {next(iter(state), 'nothing')}"
+        )
+    return model.state_dict()
 
 
 def _stack_last_blocks(body: Any, tag: str, vgg: bool) -> None:

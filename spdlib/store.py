@@ -6,7 +6,9 @@ docs/training.md describes a folder's files. Reading results does not import tor
 import hashlib
 import json
 import os
+import re
 import shutil
+import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,20 +20,37 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 
 #: The format of every file in a run folder. Later releases must still read the earlier ones.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: An empty file in the folder of a run that a grid or a comparison made, and shows itself.
 FROM_GRID = "from_grid"
+#: What a run remembers of its training images. Formats 1 and 2 have no such file.
+TRAINING_IMAGES = "training_images.safetensors"
 _SPEC_KEYS = {"backbone", "head", "dim", "head_options", "classes"}
 _SPEC_KEYS |= {"dataset", "image_size", "mean", "std"}
-#: What format 2 added to model.json and to a result's config, with the values that format 1 meant.
-_SPEC_OF_FORMAT_1 = {
+#: What later formats added to model.json and to a result's config, with what its absence meant.
+_EARLIER_SPEC: dict[str, Any] = {
+    # Format 2
     "sources": ["last"],
     "reduction": "learned",
     "late_norm": False,
     "min_side": None,
     "decoding": None,
+    "least_ranges": None,
+    # Format 3
+    "weighting": [],
+    "timm_options": {},
+    "is_vit": None,
 }
-_CONFIG_OF_FORMAT_1 = {"fit": "gradient", "sources": ["last"], "penalty": None, "start_from": None}
+_EARLIER_CONFIG: dict[str, Any] = {
+    # Format 2
+    "fit": "gradient",
+    "sources": ["last"],
+    "penalty": None,
+    "start_from": None,
+    # Format 3
+    "weighting": [],
+    "flip": True,
+}
 
 
 def digest(value: Any) -> str:
@@ -47,7 +66,7 @@ def is_finished(run_folder: Path) -> bool:
 def read_result(run_folder: Path) -> dict[str, Any]:
     """A finished run's result.json: its scores, settings and timings."""
     result = _read_json(run_folder / "result.json")
-    return result | {"config": _CONFIG_OF_FORMAT_1 | result.get("config", {})}
+    return result | {"config": _EARLIER_CONFIG | result.get("config", {})}
 
 
 def read_spec(run_folder: str | Path) -> dict[str, Any]:
@@ -58,7 +77,7 @@ def read_spec(run_folder: str | Path) -> dict[str, Any]:
     spec = _read_json(path)
     if missing := sorted(_SPEC_KEYS - spec.keys()):
         raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}")
-    return _SPEC_OF_FORMAT_1 | spec
+    return _EARLIER_SPEC | {"architecture": spec["backbone"]} | spec
 
 
 def read_predictions(run_folder: Path) -> dict[str, np.ndarray]:
@@ -74,17 +93,19 @@ def read_hits(run_folder: Path) -> np.ndarray:
 
 def read_weights(run_folder: Path) -> dict[str, Any]:
     """The state dict of a run's whole model."""
+    parts = ("backbone.safetensors", "head.safetensors")
+    return read_tensors(run_folder / parts[0]) | read_tensors(run_folder / parts[1])
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
     from safetensors.torch import load_file
 
-    weights: dict[str, Any] = {}
-    for path in (run_folder / "backbone.safetensors", run_folder / "head.safetensors"):
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing; copy the whole run folder")
-        try:
-            weights |= load_file(path)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
-    return weights
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; copy the whole run folder")
+    try:
+        return load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -101,6 +122,32 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     _check_format(state, path)
     return state
+
+
+def write_model(
+    folder: Path,
+    spec: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    training_images: Mapping[str, Any] | None = None,
+    backbone_file: Path | None = None,
+) -> None:
+    """Write all that `load_model` reads, model.json last. The caller is the folder's only writer.
+
+    `weights` is the model's state dict, and `training_images` comes from `remember`. A frozen
+    backbone's weights can be given as `backbone_file`, which the runs then share.
+    """
+    of_backbone = {name: weights[name] for name in weights if name.startswith("backbone.")}
+    of_head = {name: weights[name] for name in weights if name not in of_backbone}
+    if backbone_file:
+        share(backbone_file, folder / "backbone.safetensors")
+    else:
+        write_tensors(folder / "backbone.safetensors", of_backbone)
+    write_tensors(folder / "head.safetensors", of_head)
+    if training_images:
+        write_tensors(folder / TRAINING_IMAGES, training_images)
+    write_json(folder / "model.json", spec)
+    for leftover in folder.glob(".*.partial"):  # of a process that was killed while it wrote
+        leftover.unlink()
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -160,10 +207,10 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that becomes `path` once it is complete and on disk. One writer at a time."""
-    partial = path.with_name(f"{path.name}.partial")
+    """A file that becomes `path` once it is complete and on disk. The last writer to end wins."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -173,10 +220,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError) or cause.errno is None:
             raise
-        advice = "what was saved before is intact, and the run resumes from there"
+        advice = "what was saved before is intact"
         raise OSError(cause.errno, f"can't write {path}: {cause.strerror}; {advice}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def spreadsheet_text(value: object) -> object:
+    """For a CSV file: an apostrophe goes before text that a spreadsheet would run as a formula."""
+    if isinstance(value, str) and re.match(r"\s*[-=+@]", value):
+        return value if re.fullmatch(r"[-+]\d+(\.\d+)?", value) else f"'{value}"
+    return value
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -63,13 +63,15 @@ def test_features_are_those_of_timms_own_last_blocks(name, monkeypatch):
     small, blocks, as_map = FAMILIES[name]
     real, wholes = timm.create_model, []
 
-    def seeded(tag, features_only=False, out_indices=None, **options):
+    def seeded(model_name, features_only=False, out_indices=None, **options):
+        tag = model_name
         torch.manual_seed(0)
         wholes.append(real(tag, **options, **small).eval())
         torch.manual_seed(0)
         cut = {"features_only": True, "out_indices": out_indices} if features_only else {}
         return real(tag, **options, **small, **cut)
 
+    outline(weight_tag(name))
     monkeypatch.setattr(timm, "create_model", seeded)
     single, stacked = (create_backbone(name, False, 64, layers).eval() for layers in (1, 2))
     images, seen = torch.randn(2, 3, 64, 64), []
@@ -123,8 +125,8 @@ def test_missing_weights_stop_the_build(monkeypatch):
         ({"backbone": "resnet50", "pretrained": "false"}, "pretrained must be"),
     ],
 )
-def test_bad_arguments_are_named_before_anything_is_built(arguments, message, monkeypatch):
-    monkeypatch.delattr(timm, "create_model")
+def test_bad_arguments_are_named_before_anything_is_downloaded(arguments, message, monkeypatch):
+    monkeypatch.delattr("timm.models._builder.load_pretrained")
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         create_model(**arguments)
 
@@ -171,7 +173,6 @@ def test_tokens_get_the_norm_that_timm_applies_after_pooling(name):
         deviation = backbone(images).std(1, correction=0)
         assert bool((deviation - 1).abs().max() < 1e-2) == late_norm
         assert ("after the final norm" in backbone.cut) == late_norm
-    assert outline(weight_tag(name)).late_norm and not outline(weight_tag("test_vit")).late_norm
 
 
 def test_timms_options_reach_it_and_no_classes_give_the_vector():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spdlib.backbone import create_backbone
+from spdlib.backbone import rebuild_backbone
 from spdlib.heads import head_class, head_settings, list_heads
 from spdlib.images.views import Preprocessing
 from spdlib.model import Model, build_head
@@ -29,11 +29,8 @@ class TrainedModel(Model):
     """A run's model, which also knows its `classes` and how to `preprocess` an image file."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        shape = spec["image_size"], head_class(spec["head"]).layers, spec["sources"]
-        backbone = create_backbone(spec["backbone"], False, *shape, late_norm=spec["late_norm"])
+        backbone = rebuild_backbone(spec, head_class(spec["head"]).layers, spec["sources"])
         super().__init__(backbone, build_head(spec, backbone.channels), len(spec["classes"]))
-        # These are the run's own, whatever a later timm says of this backbone.
-        backbone.mean, backbone.std = tuple(spec["mean"]), tuple(spec["std"])
         self.spec = spec
         self.classes: list[str] = spec["classes"]
         self.image_size: int = spec["image_size"]
@@ -69,7 +66,7 @@ def load_model(run_folder: str | Path, head: str | None = None) -> TrainedModel:
         )
     weights = read_weights(folder)
     try:
-        _check_spec(spec)
+        check_spec(spec)
         # First without memory, so that a small folder can't ask for a huge model. A constructor
         # that reads its tensors' values can't run that way.
         with suppress(RuntimeError), torch.device("meta"):
@@ -120,7 +117,7 @@ def _apply(
     return rows
 
 
-def _check_spec(spec: dict[str, Any]) -> None:
+def check_spec(spec: dict[str, Any]) -> None:
     classes = spec["classes"]
     if not (isinstance(classes, list) and classes and all(isinstance(c, str) for c in classes)):
         raise ValueError("classes must be a list of names")
