@@ -33,16 +33,20 @@ data_root = None  # the dataset's folder or the one above it
 classes = None  # a list of the class names to keep
 protocol = None  # "official" or "paper"
 val_fraction = None  # score this share of the training images instead of the test images
-labels_from = None  # needed only if an error says that your folder can be read in two ways
-test_split = None  # likewise
+labels_from = None  # the column or the level of folders with the labels; see docs/datasets.md
+test_split = None  # what marks the test images
+groups_from = None  # what marks images that belong together, such as a patient's
+exclude = None  # patterns of files and folders to leave out
 
 backbone = "resnet18"
 pretrained = True
+weights = None  # a file with the backbone's weights, in the place of timm's
 freeze_backbone = False
 head = "isice"  # a name from spdlib.list_heads(), or "my_file.py:MyHead"
 head_options = {}
 dim = "auto"  # the width that is pooled; None pools the backbone's own channels
 sources = None  # any of "last,previous,token": the last stage, the one before, a ViT's class token
+weighting = None  # what weighs the positions: "centre", a ViT's "attention", or "attention,centre"
 
 fit = "gradient"  # or "probe", which needs none of the gradient settings below
 penalty = None  # the probe's ridge penalty; None chooses it on held-out images
@@ -57,6 +61,7 @@ classifier_factor = None  # the classifier's rate, as a multiple of learning_rat
 weight_decay = None
 classifier_weight_decay = None
 milestones = None  # the epochs after which the rates drop tenfold
+flip = None  # the random mirroring; None has it for the published datasets, but not for a folder
 
 # These defaults add nothing to the recipe.
 schedule = "steps"  # or "cosine"
@@ -68,7 +73,7 @@ zero_init_last = True  # without pretrained weights, timm starts a ResNet's bloc
 
 accumulation_steps = 1  # passes per batch, to fit a small GPU
 freeze_batch_norm = False
-amp = True  # mixed precision on a GPU
+amp = True  # mixed precision on a GPU, and bfloat16 for a frozen backbone where that is native
 seed = 0
 
 device = "auto"
@@ -79,22 +84,24 @@ runs_dir = "runs"
 
 # %%
 import matplotlib.pyplot as plt
+from IPython.display import JSON
 from matplotlib.ticker import MaxNLocator
 
 from spdlib.notebook import check_parameters, given_parameters
 from spdlib.report import head_colour, head_label, literal, use_style
 from spdlib.store import read_result
-from spdlib.training import RunConfig, train
+from spdlib.training import Run, RunConfig
 
 check_parameters()
 # What you left alone is not passed on, so that `start_from` can fill it in.
 defaults = RunConfig().model_dump(mode="json")
 given = given_parameters() | {name for name in defaults if globals()[name] != defaults[name]}
 config = RunConfig(**{name: globals()[name] for name in given})
-data = config.load_dataset()
+run = Run(config)
+data = run.dataset
 print(data.summary())
 if fit == "gradient":
-    print(config.resolved().recipe)
+    print(run.config.recipe)
 if ignored := config.ignored():
     print(f"With this fit and head, these have no effect: {', '.join(ignored)}.")
 
@@ -106,7 +113,7 @@ if ignored := config.ignored():
 # features are computed once and shared by all runs on the same images.
 
 # %%
-folder = train(config, data)
+folder = run.fit()
 result = read_result(folder)
 print(folder)
 
@@ -128,8 +135,10 @@ rows = {
 if fit == "probe":
     rows = {f"Probe, penalty {result['penalty']:g}": ""}
 print(f"{data.name}{' (a sample)' if result['is_sample'] else ''}: {result['protocol']}\n")
+if left_out := result["n_test_left_out"]:
+    print(f"{left_out:,} test images show the scene of a training image, and are not scored.\n")
 print(f"{'':40}top-1  top-5")
-for label, suffix in rows.items():
+for label, suffix in rows.items() if result["n_test"] else []:
     print(f"{label:40}{result['top1' + suffix]:5.1f}  {result['top5' + suffix]:5.1f}")
 
 
@@ -159,3 +168,12 @@ def plot_history(result):
 if result["history"]:
     use_style()
     plot_history(result)
+
+# %% [markdown]
+# ## For the calling script
+#
+# The last cell's output is the run's folder and its `result.json`. A script that calls papermill
+# finds it in `executed.cells[-1].outputs[0].data["application/json"]`.
+
+# %%
+JSON({"run": str(folder), **result})

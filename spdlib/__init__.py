@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from spdlib.heads import Pooling, create_head, list_heads, register_head
     from spdlib.inference import embed, load_model, predict
     from spdlib.model import create_model
+    from spdlib.probe.classifier import ProbeClassifier
 
 __version__ = "0.3.0"
 __all__ = [
     "Pooling",
+    "ProbeClassifier",
     "create_head",
     "create_model",
     "embed",
@@ -24,6 +26,7 @@ __all__ = [
 
 # Imported on first use: the heads need no timm, and the datasets and tables no torch.
 _MODULES = {
+    "ProbeClassifier": "probe.classifier",
     "create_model": "model",
     "embed": "inference",
     "export_onnx": "export",

@@ -12,7 +12,7 @@ from tiny_runs import pixels, result_of, tiny_config, weights_of, write_images
 
 import spdlib
 from spdlib.datasets import load_dataset
-from spdlib.probe import fit
+from spdlib.probe import held_out
 from spdlib.report.heat_maps import heat_map
 from spdlib.store import read_predictions, read_spec
 from spdlib.training import RunConfig, run_id, train
@@ -59,6 +59,9 @@ def test_every_head_is_probed(probe, head):
         (VIT | {"head": "gap"}, ["last", "token"]),
         ({"sources": "previous,last", "dim": 3, "head": "bcnn"}, ["last", "previous"]),
         (VIT | {"sources": "token"}, ["token"]),
+        (VIT | {"weighting": "attention,centre"}, ["last", "token"]),
+        ({"weighting": "centre", "sources": "last,previous"}, ["last", "previous"]),
+        (VIT | {"weighting": "attention", "fit": "gradient", "epochs": 6}, ["last"]),
         (
             VIT | {"sources": "last,token", "fit": "gradient", "freeze_backbone": True},
             ["last", "token"],
@@ -82,7 +85,7 @@ def test_a_probe_of_two_stages_exports_to_onnx(probe, tmp_path):
 
 
 def test_past_the_kernels_size_the_run_is_an_ordinary_one(probe, monkeypatch):
-    monkeypatch.setattr(fit, "KERNEL_IMAGES", 12)
+    monkeypatch.setattr(held_out, "SAMPLE_SIZE", 12)
     folder, _ = assert_the_saved_model_is_the_solvers(probe(head="bcnn", dim=6))
     assert result_of(folder)["top1"] > 80
 
@@ -106,7 +109,8 @@ def test_the_test_images_have_no_say_in_the_model(probe, images, tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_a_validation_split_chooses_and_calibrates(probe, images, tmp_path):
+def test_a_validation_split_chooses_and_calibrates(probe, images, tmp_path, monkeypatch):
+    monkeypatch.setattr("spdlib.probe.classifier.ENOUGH_TO_JUDGE", 9)
     root = shutil.copytree(images, tmp_path / "three")
     shutil.move(write_images(tmp_path / "new", 0, 2, seed=5) / "val", root / "test")
     right = result_of(train(probe(data_root=root)))
@@ -167,7 +171,10 @@ def test_a_start_never_names_code(probe):
         ({"image_size": 32, "fit": "gradient"}, "1 position.*image_size=128"),
         ({"dim": 1}, "dim must be at least 2"),
         ({"sources": "last,token"}, "no source 'token'"),
-        ({"head": "cbp", "head_options": {"size": 10**8}}, "past the limit.*smaller dim"),
+        ({"weighting": "attention"}, "no source 'attention'"),
+        ({"weighting": "centre", "head": OWN}, "can't weigh positions"),
+        ({"head_options": {"iterations": 1001}}, "past the limit of 1,000"),
+        ({"head": "cbp", "head_options": {"size": 10**8}}, "past the limit"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_features(probe, changes, message, tmp_path):
@@ -226,7 +233,7 @@ def test_the_disk_check_credits_only_this_datasets_features(probe, tmp_path, mon
     runs, other = tmp_path / "runs", write_images(tmp_path / "other", train=8, seed=7)
     train(probe(runs_dir=runs))
     size = sum(file.stat().st_size for file in runs.rglob("*.float16"))
-    monkeypatch.setattr(fit, "KERNEL_IMAGES", 12)
+    monkeypatch.setattr(held_out, "SAMPLE_SIZE", 12)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=size))
     train(probe(runs_dir=runs, head="bcnn"))
     with pytest.raises(OSError, match="the features and vectors need"):
@@ -244,11 +251,11 @@ def test_writing_over_one_run_leaves_the_others(probe, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel_images", [2000, 12])
+@pytest.mark.parametrize("sample_size", [2000, 12])
 @pytest.mark.parametrize("head", ["gap", "isice", "netvlad"])
 def test_a_probe_on_a_gpu_gives_a_model_for_the_cpu(
-    probe, head, kernel_images, tmp_path, monkeypatch
+    probe, head, sample_size, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fit, "KERNEL_IMAGES", kernel_images)
-    config = probe(head=head, sources="last,previous", device="cuda", workers=0, runs_dir=tmp_path)
+    monkeypatch.setattr(held_out, "SAMPLE_SIZE", sample_size)
+    config = probe(head=head, sources="last,previous", device="cuda", amp=True, runs_dir=tmp_path)
     assert result_of(assert_the_saved_model_is_the_solvers(config, 0.05)[0])["top1"] > 80

@@ -84,9 +84,12 @@ def test_whatever_changes_the_result_changes_the_id(identify, tmp_path):
         "seed": 1,
         "fit": "probe",
         "sources": "last,previous",
+        "weighting": "centre",
+        "flip": True,
+        "weights": __file__,
     }
     tested_elsewhere = {"penalty", "start_from", "labels_from", "test_split", "tensorboard"}
-    tested_elsewhere |= ADDITIONS
+    tested_elsewhere |= ADDITIONS | {"groups_from", "exclude"}
     others = tested_elsewhere | {"dataset", "protocol", "device", "workers", "compile", "runs_dir"}
     assert changes.keys() | others == RunConfig.model_fields.keys()
     hashes = {identify(**{name: value})[-12:] for name, value in changes.items()}
@@ -117,6 +120,7 @@ def test_a_users_head_is_identified_by_its_source(identify, tmp_path):
         ({"head_options": {"iteration": 3}}, "no option 'iteration'.*iterations"),
         ({"head_options": {"dim": 3}}, "dim is a parameter of its own"),
         ({"dim": "wide"}, "dim must be an integer"),
+        ({"image_size": 2080}, "image_size\n.*2048"),
         ({"device": "gpu"}, "device\n.*cuda"),
         ({"backbone": "../x.y"}, "backbone"),
     ],

@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,14 +19,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
 from spdlib import load_model
-from spdlib.datasets import DATASETS
 from spdlib.heads import create_head
 from spdlib.images.views import Preprocessing
 from spdlib.model import Model, create_model
 from spdlib.store import read_spec
-from spdlib.training import RunConfig, train
+from spdlib.training import Run, RunConfig, train
 from spdlib.training.batches import Feed, Images, epoch_steps
-from spdlib.training.features import FeatureCache
 from spdlib.training.loop import Trainer
 from spdlib.training.machine import Machine, set_up
 
@@ -86,10 +83,10 @@ def make_trainer(config):
     spec = {"dataset": "folder", "image_size": 64, "mean": [0.5] * 3, "std": [0.25] * 3}
     preprocessing = Preprocessing(spec | {"min_side": None, "decoding": None})
     feeds = [
-        Feed(Images(dataset.root, split, preprocessing, train=train), machine)
-        for split, train in ((dataset.train, True), (dataset.test, False))
+        Feed(Images(dataset.root, split, preprocessing, view), machine)
+        for split, view in ((dataset.train, preprocessing.view(train=True)), (dataset.test, None))
     ]
-    return Trainer(model, config, machine, *feeds)
+    return Trainer(model, config, machine, *feeds, torch.ones(len(dataset.test), dtype=torch.bool))
 
 
 @given(st.integers(8, 99), st.integers(0, 30), st.integers(1, 4), st.integers(1, 3))
@@ -147,7 +144,7 @@ def test_a_compiled_model_under_autocast_has_the_eager_gradients(tiny, own, monk
         torch.manual_seed(0)
         config = tiny(compile=compile)
         model = Model(torch.nn.Identity(), create_head(own("Gram"), 8, None), 3)
-        trainer = Trainer(model, config, Machine(torch.device("cpu"), torch.bfloat16), None, None)
+        trainer = Trainer(model, config, Machine(torch.device("cpu"), torch.bfloat16), *[None] * 3)
         inputs = features.clone().requires_grad_()
         trainer._loss(inputs, labels).backward()
         gradients.append(inputs.grad)
@@ -229,34 +226,28 @@ def test_bad_data_and_batches_stop_before_training(tiny, images, tmp_path):
             train(tiny(data_root=root, freeze_backbone=frozen))
 
 
-def test_cached_features_are_the_backbones_and_are_computed_once(tiny, monkeypatch):
+def test_cached_features_are_the_backbones_and_are_computed_once(tiny):
     first = train(tiny(freeze_backbone=True))
-    backbone = load_model(first).backbone
-    monkeypatch.delattr("timm.create_model")
-    config = tiny(freeze_backbone=True, head="gap", val_fraction=0.25)
-    second, dataset = train(config), config.load_dataset()
-    cache, preprocessing = (
-        FeatureCache(config.resolved(), set_up(config)),
-        Preprocessing(read_spec(second)),
-    )
-    (held_out,) = cache.splits(dataset, [dataset.test], preprocessing, ["last"], mirror=True)
-    inputs = pixels(dataset, dataset.test, read_spec(second))
+    backbone, shards = load_model(first).backbone, set(first.parent.rglob("*.float16"))
+    run = Run(tiny(freeze_backbone=True, head="gap", val_fraction=0.25))
+    dataset = run.dataset
+    run.features(dataset.train)
+    assert set(first.parent.rglob("*.float16")) == shards
+    held_out = run.features(dataset.test, mirror=True)
+    inputs = pixels(dataset, dataset.test, run.spec)
     for draw, view in enumerate([inputs, inputs.flip(-1)]):
         stored = torch.stack([held_out[index, draw][0] for index in range(3)]).permute(0, 3, 1, 2)
         torch.testing.assert_close(stored.float(), backbone(view), atol=1e-4, rtol=2e-3)
 
-    shard = next(cache.folder.rglob("*.float16"))
+    shard = next(run.cache.view_folder().rglob("*.float16"))
     os.truncate(shard, 100)
     with pytest.raises(ValueError, match=f"{shard.name} is damaged"):
         train(tiny(freeze_backbone=True, epochs=1))
 
 
-def test_a_frozen_backbone_without_the_cache_stays_as_it_was(tiny, monkeypatch):
+def test_a_frozen_backbone_without_the_cache_stays_as_it_was(tiny):
     cached = weights_of(train(tiny(freeze_backbone=True, epochs=1)))
-    cropped = DATASETS["imagenet100"].view
-    monkeypatch.setitem(DATASETS, "folder", replace(DATASETS["folder"], view=cropped))
-    monkeypatch.delattr(FeatureCache, "splits")
-    direct = weights_of(train(tiny(freeze_backbone=True)))
+    direct = weights_of(train(tiny(freeze_backbone=True, augmentation="AugMix")))
     assert all(direct[name].equal(cached[name]) for name in cached if name.startswith("backbone."))
 
 
@@ -270,8 +261,8 @@ def test_a_run_folder_stands_alone_and_is_never_executed(tiny, own, tmp_path):
     (folder / "trap.py").write_text("raise SystemExit('executed')")
     for change, message in [
         ({"head": f"{folder / 'trap.py'}:Head"}, "if you trust its code"),
-        ({"head": "isice", "backbone": f"local-dir:{folder}/."}, "unknown backbone"),
-        ({"format_version": 3}, "format 3.*upgrade spdlib"),
+        ({"head": "isice", "architecture": f"local-dir:{folder}/."}, "unknown backbone"),
+        ({"format_version": 4}, "format 4.*upgrade spdlib"),
     ]:
         path.write_text(json.dumps(spec | change))
         with pytest.raises(ValueError, match=message):
@@ -297,13 +288,15 @@ def test_the_notebook_trains_through_papermill(tiny, monkeypatch, tmp_path):
     (path,) = (tmp_path / "runs").glob("*/result.json")
     config = result_of(path.parent)["config"]
     assert (config["head_options"]["iterations"], config["amp"]) == (1, False)
-    assert "image/png" in executed.cells[-1].outputs[-1].data
+    assert "image/png" in executed.cells[-3].outputs[-1].data
+    returned = executed.cells[-1].outputs[0].data["application/json"]
+    assert (returned["run"], returned["top1"]) == (str(path.parent), result_of(path.parent)["top1"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"compile": True}, {"freeze_backbone": True}])
 def test_mixed_precision_learns_on_a_gpu(tiny, settings):
-    config = tiny(device="cuda", workers=2, epochs=12, learning_rate=3e-3, **settings)
+    config = tiny(device="cuda", workers=2, amp=True, epochs=12, learning_rate=3e-3, **settings)
     result = result_of(train(config))
     assert result["precision"] != "float32"
     assert result["train_loss"] < 0.8 * result["history"][0]["train_loss"]

@@ -4,11 +4,10 @@ import pytest
 import torch
 from tiny_runs import result_of, tiny_config, weights_of, write_images
 
-from spdlib.training import RunConfig, run_id, train
-from spdlib.training.features import build_backbone
-from spdlib.training.machine import choose_device
+from spdlib.inference.device import choose_device
+from spdlib.training import Run, RunConfig, run_id, train
+from spdlib.training.loop import learning_rates
 from spdlib.training.progress import read_progress, write_progress
-from spdlib.training.schedule import learning_rates
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +35,8 @@ def test_the_rates_are_those_of_torchs_schedulers():
     [
         {"schedule": "cosine"},
         {"warmup_epochs": 1},
+        {"flip": True},
+        {"flip": True, "freeze_backbone": True},
         {"label_smoothing": 0.1},
         {"augmentation": "TrivialAugmentWide"},
         {"augmentation": "AugMix", "freeze_backbone": True},
@@ -71,7 +72,7 @@ def test_a_wrong_addition_is_named(config, wrong):
 
 
 def test_from_scratch_the_blocks_can_start_as_torchvisions_do(config):
-    backbone = build_backbone(config(zero_init_last=False), ["last"])
+    backbone = Run(config(zero_init_last=False)).cache.backbone
     norms = [m for m in backbone.modules() if isinstance(m, torch.nn.BatchNorm2d)]
     assert all(norm.weight.eq(1).all() for norm in norms)
 

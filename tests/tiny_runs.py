@@ -42,6 +42,7 @@ def tiny_config(images, runs_dir, **changes):
         "epochs": 2,
         "batch_size": 4,
         "device": "cpu",
+        "amp": False,  # or the features would depend on the machine
     }
     return RunConfig(**settings | changes)
 

@@ -1,4 +1,4 @@
-"""The ridge regression of `ridge`, for more images than a kernel can hold.
+"""The ridge regression of `ridge`, for more images than it can solve for exactly.
 
 The vectors stay on disk, and conjugate gradients solve the normal equations
 
@@ -14,6 +14,8 @@ from typing import IO
 
 import torch
 from torch import Tensor
+
+from spdlib.probe.ridge import Ridge
 
 #: The solver stops when the residual has fallen to this share of the right-hand side.
 TOLERANCE = 3e-3
@@ -45,16 +47,16 @@ class DiskMatrix:
             yield slice(start, start + count), values[:count].copy_(stored[:count])
 
 
-def make_preconditioner(sample: Tensor, images: int, penalty: float) -> Callable[[Tensor], Tensor]:
+def make_preconditioner(sample: Ridge, images: int, penalty: float) -> Callable[[Tensor], Tensor]:
     """A map that flattens the top of the spectrum of XᵀX + λI, as a sample of X's rows shows it.
 
-    A few strong directions are what would make conjugate gradients slow. `sample` is centred.
+    A few strong directions are what would make conjugate gradients slow.
     """
-    eigenvalues, u = torch.linalg.eigh((sample @ sample.T).double())
-    count = min(max(1, len(sample) // 4), int((eigenvalues > 1e-5 * eigenvalues[-1]).sum()))
-    eigenvalues, u = eigenvalues[-count:].float(), u[:, -count:].float()
-    directions = sample.T @ (u * eigenvalues.rsqrt())
-    strengths = eigenvalues * (images / len(sample)) + penalty
+    eigenvalues = sample.eigenvalues
+    count = min(max(1, len(sample.x) // 4), int((eigenvalues > 1e-5 * eigenvalues[-1]).sum()))
+    eigenvalues, z = eigenvalues[-count:], sample.components[:, -count:]
+    directions = sample.x.float().T @ (z / eigenvalues).float()
+    strengths = eigenvalues.float() * (images / len(sample.x)) + penalty
     shrink = (strengths[0] / strengths - 1)[:, None]
     return lambda r: r + directions @ (shrink * (directions.T @ r))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from spdlib.inference.device import choose_device
 from spdlib.training import RunConfig, train
-from spdlib.training.machine import choose_device
 
 
 def main() -> None:

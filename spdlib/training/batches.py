@@ -5,7 +5,8 @@ testing it is 1 for the mirror image and 0 otherwise. So what a step sees depend
 the epoch alone, not on loader workers, on other processes or on whether the run was resumed.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from spdlib.backbone import Features
-from spdlib.datasets import Split
-from spdlib.datasets.images import LabelledImages
+from spdlib.datasets import LabelledImages, Split
 from spdlib.images.views import Preprocessing
 from spdlib.training.machine import Machine
 from spdlib.training.views import KeptViews
@@ -43,18 +43,20 @@ def epoch_steps(
 
 
 class Images:
-    """Key -> (bytes (H, W, 3), label). Bytes cross to the GPU four times faster than floats."""
+    """Key -> (bytes (H, W, 3), label). Bytes cross to the GPU four times faster than floats.
+
+    The images are for testing, unless they are given a random `training_view`.
+    """
 
     def __init__(
         self,
         root: Path,
         split: Split,
         preprocessing: Preprocessing,
-        *,
-        train: bool,
+        training_view: Callable | None = None,
         augmentation: str | None = None,
     ) -> None:
-        view = preprocessing.view(train=train)
+        view = training_view or preprocessing.view()
         if augmentation:
             from torchvision.transforms import v2
 
@@ -62,7 +64,7 @@ class Images:
             view = v2.Compose([view, policy])
         decoding = {"min_side": preprocessing.min_side, "decoding": preprocessing.decoding}
         self.images = LabelledImages(root, split, view, **decoding)
-        self.preprocessing, self.train = preprocessing, train
+        self.preprocessing, self.train = preprocessing, training_view is not None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -86,18 +88,15 @@ class KeptImages(Images):
         split: Split,
         preprocessing: Preprocessing,
         hashes: list[str],
-        kept: KeptViews | None,
+        kept: KeptViews,
     ) -> None:
-        super().__init__(root, split, preprocessing, train=False)
+        super().__init__(root, split, preprocessing)
         self.hashes, self.kept = hashes, kept
 
     def __getitem__(self, key: Key) -> tuple[Tensor, int]:
-        index, draw = key
-        if self.kept and not draw:
-            view = self.kept.get(self.hashes[index], self.preprocessing.decoding)
-            if view is not None:
-                return view, int(self.images.labels[index])
-        return super().__getitem__(key)
+        index = key[0]
+        view = None if key[1] else self.kept.get(self.hashes[index], self.preprocessing.decoding)
+        return super().__getitem__(key) if view is None else (view, int(self.images.labels[index]))
 
 
 class Feed:
@@ -110,12 +109,15 @@ class Feed:
         self.size, self.device = len(source), machine.device
         is_image = isinstance(source, Images)
         self.to_float = source.preprocessing.normalise if is_image else Tensor.float
+        # Forked workers start at once, and need no `if __name__ == "__main__"` in a script.
+        forks = machine.workers > 0 and sys.platform == "linux"
         self.batches: list[list[Key]] = []  # refilled in place, so that the workers live on
         self.loader = DataLoader(
             source,
             batch_sampler=self.batches,
             num_workers=machine.workers,
             persistent_workers=machine.workers > 0,
+            multiprocessing_context="fork" if forks else None,
             pin_memory=machine.gpu,
             generator=torch.Generator(),  # or it would draw from the model's generator
         )

@@ -11,8 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from spdlib.backbone import SOURCES, outline, weight_tag
 from spdlib.datasets import DATASETS, Dataset, load_dataset
-from spdlib.heads import create_head, head_settings, list_heads
+from spdlib.heads import create_head, head_class, head_settings, list_heads
+from spdlib.model import WEIGHTINGS
 from spdlib.store import is_finished, read_result
+
+#: Raise this when a change to spdlib changes what a run computes: every run then gets a new id.
+NUMERICS_VERSION = 2
 
 _Size = Annotated[int, Field(ge=1)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -45,14 +49,18 @@ CONTINUED = Recipe(3e-6, 1.0, 1e-4, 1e-4, 32, epochs=10)
 
 #: The parameters that a probe has no use for.
 GRADIENT_ONLY = {field.name for field in fields(Recipe)} - {"image_size"}
-GRADIENT_ONLY |= {"accumulation_steps", "freeze_batch_norm", "amp", "compile", "tensorboard"}
+GRADIENT_ONLY |= {"accumulation_steps", "freeze_batch_norm", "flip", "compile", "tensorboard"}
 #: The parameters that add to the recipe. At their defaults they leave it as it is.
 ADDITIONS = {"schedule", "warmup_epochs", "label_smoothing", "augmentation"}
 ADDITIONS |= {"drop_path_rate", "zero_init_last"}
 GRADIENT_ONLY |= ADDITIONS
 #: The parameters that select a run's images.
 SELECTION = ("data_root", "classes", "protocol", "val_fraction", "labels_from", "test_split")
-_ARCHITECTURE = ("head", "backbone", "pretrained", "head_options", "dim", "sources", "image_size")
+SELECTION += ("groups_from", "exclude")
+#: The parameters that say where and how fast a run computes. They are no part of its id.
+MACHINE = ("device", "workers", "compile", "tensorboard", "runs_dir")
+_ARCHITECTURE = ("head", "backbone", "pretrained", "head_options", "dim", "image_size")
+_ARCHITECTURE += ("sources", "weighting")
 
 
 class RunConfig(BaseModel):
@@ -67,21 +75,25 @@ class RunConfig(BaseModel):
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     labels_from: int | str | None = None
     test_split: int | str | None = None
+    groups_from: int | str | None = None
+    exclude: str | list[str] | None = None
 
-    backbone: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "resnet18"
+    backbone: Annotated[str, Field(pattern=r"^(hf-hub:[\w.-]+/)?\w[\w.@-]*$")] = "resnet18"
     pretrained: bool = True
+    weights: Path | None = None
     freeze_backbone: bool = False
     head: str = "isice"
     head_options: dict[str, Any] = {}
     dim: Any = "auto"  # checked with the head's options
     sources: tuple[Literal["last", "previous", "token"], ...] | None = None
+    weighting: tuple[Literal["attention", "centre"], ...] | None = None
 
     fit: Literal["gradient", "probe"] = "gradient"
     penalty: _Rate | None = None
     start_from: Path | None = None
 
     # None: from the recipe.
-    image_size: Annotated[int, Field(ge=32)] | None = None
+    image_size: Annotated[int, Field(ge=32, le=2048)] | None = None
     epochs: _Size | None = None
     batch_size: Annotated[int, Field(ge=2)] | None = None
     learning_rate: _Rate | None = None
@@ -90,6 +102,7 @@ class RunConfig(BaseModel):
     classifier_weight_decay: _Decay | None = None
     milestones: tuple[_Size, ...] | None = None
 
+    flip: bool | None = None
     schedule: Literal["steps", "cosine"] = "steps"
     warmup_epochs: Annotated[int, Field(ge=0)] = 0
     label_smoothing: _Share = 0.0
@@ -104,7 +117,6 @@ class RunConfig(BaseModel):
     amp: bool = True
     seed: Annotated[int, Field(ge=0)] = 0
 
-    # Where and how fast: no part of the run's id.
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     workers: Annotated[int, Field(ge=0)] | None = None
     compile: bool = False
@@ -116,11 +128,11 @@ class RunConfig(BaseModel):
     def _from_command_line(cls, value: Any, info: ValidationInfo) -> Any:
         """`papermill -p` gives only None, bools, numbers and strings, whatever was meant."""
         name = str(info.field_name)
-        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[name].annotation not in (bool, bool | None):
             raise ValueError("this is not a True/False setting")
-        if name in ("data_root", "runs_dir", "start_from") and value is not None:
+        if name in ("data_root", "runs_dir", "start_from", "weights") and value is not None:
             return str(Path(str(value)).expanduser())
-        if name == "sources" and isinstance(value, str):
+        if name in ("sources", "weighting") and isinstance(value, str):
             return re.findall(r"\w+", value)
         if name in ("head_options", "classes", "milestones") and isinstance(value, str):
             try:
@@ -145,6 +157,12 @@ class RunConfig(BaseModel):
             raise ValueError("dim is a parameter of its own, not one of head_options")
         if self.fit == "probe" and self.start_from:
             raise ValueError('start_from is for fit="gradient": a probe has no starting point')
+        if self.fit == "probe" and self.dim == 1:
+            raise ValueError("a probe scales each vector to unit length, so dim must be at least 2")
+        if self.weights and (self.start_from or not self.pretrained):
+            raise ValueError("weights go with neither start_from nor pretrained=False")
+        if self.weighting and not head_class(self.head).takes_weights:
+            raise ValueError(f"the head {self.head!r} can't weigh positions; leave out weighting")
         if self.schedule == "cosine" and self.milestones:
             raise ValueError('milestones are for schedule="steps"; leave them out with "cosine"')
         if self.sources is not None and not self.sources:
@@ -183,6 +201,9 @@ class RunConfig(BaseModel):
             sources = ["last", "token"]
         update = {"backbone": tag, "dim": dim, "head_options": options, **asdict(config.recipe)}
         update["sources"] = tuple(source for source in SOURCES if source in sources)
+        update["weighting"] = tuple(name for name in WEIGHTINGS if name in (config.weighting or ()))
+        # A user's classes may be each other's mirror images, as left and right hands are.
+        update["flip"] = config.dataset != "folder" if config.flip is None else config.flip
         update["freeze_backbone"] = config.freeze_backbone or config.fit == "probe"
         return config.model_copy(update=update | {name: _default(name) for name in config._idle()})
 
@@ -195,13 +216,15 @@ class RunConfig(BaseModel):
         dim = head_settings(self.head, self.dim, **self.head_options)[0]
         with torch.random.fork_rng(devices=[]):
             before = torch.get_rng_state()
-            create_head(self.head, dim or 64, None, **self.head_options)
+            width = dim or 64 * self.head_options.get("redro", 1)
+            create_head(self.head, width, None, **self.head_options)
             return not (self.pretrained and before.equal(torch.get_rng_state()))
 
-    def load_dataset(self) -> Dataset:
+    def load_dataset(self, on_decoded: Any = None) -> Dataset:
         """The images that this run trains on and scores."""
         config = self._inheriting()
-        return load_dataset(config.dataset, **{name: getattr(config, name) for name in SELECTION})
+        selection = {name: getattr(config, name) for name in SELECTION}
+        return load_dataset(config.dataset, **selection, on_decoded=on_decoded)
 
     def _idle(self) -> set[str]:
         if self.fit == "gradient":

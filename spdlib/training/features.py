@@ -1,13 +1,15 @@
-"""A frozen backbone's features, computed once per image and shared by every run that needs them.
+"""A backbone's features, computed once per image and shared by every run that needs them.
 
-<runs_dir>/cache/<backbone>/ holds the backbone's weights, its description, and a folder for each
-view of the images and each source. In those, a shard is a file of raw float16 features, of shape
-(images, h, w, channels), beside a JSON list of its images' hashes. Images are found by their
-content, so new labels, new splits and added images reuse all that is there.
+<runs_dir>/cache/<backbone>/ is named by the content of the weights. It holds them, and a folder for
+each view of the images and each source. In those, a shard is a file of raw float16 features, of
+shape (images, h, w, channels), beside a JSON list of its images' hashes. Images are found by their
+content too, so new labels, new splits and added images reuse all that is there.
 """
 
+import itertools
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -20,14 +22,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from spdlib.backbone import Backbone, Features, by_source, create_backbone, outline, select
+from spdlib.backbone import Backbone, Features, select
 from spdlib.datasets import Dataset, Split
-from spdlib.heads import head_class
 from spdlib.images.views import Preprocessing, view_of
 from spdlib.store import digest, locked, replacing, write_json, write_tensors
-from spdlib.training.batches import Feed, Images, KeptImages, Key, scoring_batches
-from spdlib.training.config import RunConfig
-from spdlib.training.identity import NUMERICS_VERSION
+from spdlib.training.batches import Feed, KeptImages, Key, scoring_batches
+from spdlib.training.config import NUMERICS_VERSION
 from spdlib.training.machine import Machine
 from spdlib.training.views import KeptViews
 
@@ -35,25 +35,9 @@ _BATCH_SIZE = 8  # It is fixed, so that the features don't depend on which run c
 _SHARD_IMAGES = 1024  # A stopped extraction loses at most one shard.
 
 
-def build_backbone(config: RunConfig, sources: Sequence[str], late_norm: bool = True) -> Backbone:
-    torch.manual_seed(config.seed)
-    layers, size = head_class(config.head).layers, config.recipe.image_size
-    # Not every network takes these, so timm is given only those that were changed.
-    options = config.model_dump(include={"drop_path_rate", "zero_init_last"}, exclude_defaults=True)
-    return create_backbone(
-        config.backbone, config.pretrained, size, layers, sources, late_norm=late_norm, **options
-    )
-
-
-@torch.no_grad()
-def describe(backbone: Backbone, image_size: int) -> dict[str, Any]:
-    """What a run needs to know of its backbone, with each source's shape as (h, w, channels)."""
-    blank = next(backbone.parameters()).new_zeros(1, 3, image_size, image_size)
-    maps = by_source(backbone.eval()(blank))
-    facts = {
-        name: getattr(backbone, name) for name in ("tag", "cut", "out_channels", "mean", "std")
-    }
-    return facts | {"shapes": {name: [*x.shape[2:], x.shape[1]] for name, x in maps.items()}}
+def short_name(backbone: str) -> str:
+    """The architecture or the hub's repository, for the name of a folder."""
+    return re.split("[.@]", backbone.rpartition("/")[2])[0]
 
 
 class _Shards:
@@ -79,105 +63,89 @@ class _Shards:
         return torch.from_numpy(features)
 
 
-def _missing(images: Iterable[str], shards: dict[str, _Shards]) -> list[str]:
-    return [image for image in images if any(image not in s.places for s in shards.values())]
-
-
 class StoredFeatures:
-    """A split's features on disk. `views` has the shards by source, then those of the mirrors."""
+    """A split's features on disk, as the probe's `Examples` and as the source of a `Feed`."""
 
-    def __init__(
-        self, views: list[dict[str, _Shards]], hashes: list[str], split: Split, machine: Machine
-    ) -> None:
-        self.views, self.hashes, self.device = views, hashes, machine.device
-        self.labels = torch.tensor(split.labels)
-        self.sources = tuple(views[0])
+    weighting: Sequence[str] = ()
+
+    def __init__(self, cache: "FeatureCache", split: Split, views: list[dict[str, _Shards]]):
+        """`views` has the shards of each source, and then perhaps those of the mirror images."""
+        self.views, self.labels = views, split.labels
+        self.hashes = cache.dataset.image_hashes(split)
+        self.device = cache.machine.device
+        self.scratch: Path | None = cache.folder
+        self.channels = {name: s.shape[2] for name, s in views[0].items() if name != "attention"}
 
     def __len__(self) -> int:
         return len(self.hashes)
 
     def __getitem__(self, key: Key) -> tuple[Features, int]:
-        """For a `Feed`: float16 (h, w, channels) and the label. An odd draw gives the mirror."""
+        """float16 (h, w, channels) and the label. An odd draw gives the mirror, if it is stored."""
         index, draw = key
-        view = self.views[draw % 2]
-        maps = {source: view[source].read([self.hashes[index]])[0] for source in self.sources}
-        return select(maps, self.sources), int(self.labels[index])
+        view = self.views[draw % len(self.views)]
+        maps = {source: shards.read([self.hashes[index]])[0] for source, shards in view.items()}
+        return select(maps, list(maps)), self.labels[index]
 
-    def batches(self, source: str, indices: Tensor) -> Iterator[Tensor]:
-        """For the probe: these images' features as float32 batches (B, channels, h, w)."""
-        for batch in indices.split(16 if self.device.type == "cpu" else 128):
-            features = self.views[0][source].read([self.hashes[i] for i in batch.tolist()])
-            yield features.to(self.device).float().permute(0, 3, 1, 2)
+    def batches(self, indices: Tensor | None = None) -> Iterator[dict[str, Tensor]]:
+        """These images' features, or all, as a float32 map (B, channels, h, w) for each source."""
+        hashes = self.hashes if indices is None else [self.hashes[i] for i in indices.tolist()]
+        for batch in itertools.batched(hashes, 16 if self.device.type == "cpu" else 128):
+            maps = {source: shards.read(batch) for source, shards in self.views[0].items()}
+            yield {name: x.to(self.device).float().permute(0, 3, 1, 2) for name, x in maps.items()}
 
 
 class FeatureCache:
-    """The cache of `config`'s backbone. The backbone is built only if something is missing.
+    """What `backbone`, as it is now, makes of a dataset's images.
 
-    `kept` has views of a probe's images, which then need no decoding.
+    `spec` is the part of a model.json that describes the backbone and the preprocessing. `kept` has
+    views of the images, which then need no decoding.
     """
 
-    def __init__(self, config: RunConfig, machine: Machine, kept: KeptViews | None = None) -> None:
-        self.config, self.machine, self.kept = config, machine, kept
-        tag, self.size = config.backbone, config.recipe.image_size
-        weights = "pretrained" if config.pretrained else config.seed
-        key = digest([tag, weights, head_class(config.head).layers, NUMERICS_VERSION, "by image"])
-        self.folder = config.runs_dir / "cache" / f"{tag.partition('.')[0]}-{self.size}-{key}"
-        self.weights = self.folder / "backbone.safetensors"
+    def __init__(
+        self,
+        backbone: Backbone,
+        spec: dict[str, Any],
+        dataset: Dataset,
+        machine: Machine,
+        kept: KeptViews,
+    ) -> None:
+        self.backbone, self.spec, self.preprocessing = backbone.eval(), spec, Preprocessing(spec)
+        self.dataset, self.machine, self.kept = dataset, machine, kept
+        size = spec["image_size"]
+        with torch.no_grad():
+            maps = backbone.maps(torch.zeros(1, 3, size, size))
+        #: Each source's shape, as (h, w, channels).
+        self.shapes = {name: [*x.shape[2:], x.shape[1]] for name, x in maps.items()}
+        self.channels = {name: shape[2] for name, shape in self.shapes.items()}
+        self.weights_hash = backbone.weights_hash()
+        network = [backbone.spec, self.shapes["last"], self.weights_hash, NUMERICS_VERSION]
+        self.folder = kept.folder / f"{short_name(spec['backbone'])}-{size}-{digest(network)}"
+
+    def features(self, split: Split, sources: Sequence[str], mirror: bool) -> StoredFeatures:
+        """The features of `split`, and with `mirror` those of its mirror images as well."""
+        views = [self._complete(self.dataset.images + split, sources, mirrored=False)]
+        if mirror:
+            views.append(self._complete(split, sources, mirrored=True))
+        return StoredFeatures(self, split, [{s: view[s] for s in sources} for view in views])
 
     @cached_property
-    def description(self) -> dict[str, Any]:
-        """`describe` of the backbone with all its sources."""
-        path = self.folder / "backbone.json"
-        with locked(self.weights):
-            if not (path.exists() and self.weights.exists()):
-                write_tensors(self.weights, self._backbone.state_dict(prefix="backbone."))
-                write_json(path, describe(self._backbone, self.size))
-        return json.loads(path.read_bytes())
+    def weights_file(self) -> Path:
+        """The backbone's weights, stored once for all the runs that leave them as they are."""
+        path = self.folder / "backbone.safetensors"
+        with locked(path):
+            if not path.exists():
+                write_tensors(path, self.backbone.state_dict(prefix="backbone."))
+        return path
 
-    def splits(
-        self,
-        dataset: Dataset,
-        splits: Sequence[Split],
-        preprocessing: Preprocessing,
-        sources: Sequence[str],
-        *,
-        mirror: bool,
-    ) -> list[StoredFeatures]:
-        """The features of each of `splits`. Those that are missing are computed first."""
-        hashes = [dataset.image_hashes(split) for split in splits]
-        paths = {
-            image: path
-            for split, images in zip(splits, hashes, strict=True)
-            for image, path in zip(images, split.paths, strict=True)
-        }
-        views = []
-        for mirrored in range(1 + mirror):
-            folder = self._view_folder(dataset, preprocessing, mirrored)
-            shards = self._shards(folder, sources)
-            if _missing(paths, shards):  # Only then must this wait for another run's extraction.
-                with locked(folder):
-                    shards = self._shards(folder, sources)
-                    missing = _missing(paths, shards)
-                    split = Split([paths[image] for image in missing], [0] * len(missing))
-                    if missing:
-                        images = KeptImages(dataset.root, split, preprocessing, missing, self.kept)
-                        self._extract(images, missing, shards, mirrored)
-                shards = self._shards(folder, sources)
-            views.append(shards)
-        return [
-            StoredFeatures(views, *pair, self.machine) for pair in zip(hashes, splits, strict=True)
-        ]
-
-    def missing_bytes(
-        self, dataset: Dataset, preprocessing: Preprocessing, sources: Sequence[str]
-    ) -> int:
+    def missing_bytes(self, sources: Sequence[str]) -> int:
         """The disk that those of the dataset's features will take which aren't stored yet."""
-        shards = self._shards(self._view_folder(dataset, preprocessing, 0), sources)
-        images = set(dataset.image_hashes(dataset.images))
-        return sum(s.bytes * len(images - s.places.keys()) for s in shards.values())
+        images = set(self.dataset.image_hashes(self.dataset.images))
+        shards = self._shards(sources, mirrored=False).values()
+        return sum(s.bytes * len(images - s.places.keys()) for s in shards)
 
     def require_disk(self, size: int, purpose: str) -> None:
-        if self.kept and size > shutil.disk_usage(self.folder).free:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if size > shutil.disk_usage(self.folder).free:
             self.kept.discard()
         if size > (free := shutil.disk_usage(self.folder).free):
             raise OSError(
@@ -185,25 +153,39 @@ class FeatureCache:
                 f"{free / 1e9:,.1f} GB free; choose another runs_dir, or lower image_size or dim"
             )
 
-    @cached_property
-    def _backbone(self) -> Any:
-        backbone: Any = build_backbone(self.config, outline(self.config.backbone).sources).eval()
-        return backbone.to(self.machine.device, memory_format=torch.channels_last)
+    def view_folder(self, mirrored: bool = False) -> Path:
+        """The folder for these images' view, in the precision that this machine computes in."""
+        way, precision = self.preprocessing, str(self.machine.frozen_precision)
+        view = [view_of(way.dataset), way.min_side, way.decoding, precision, mirrored]
+        return self.folder / digest(view)
 
-    def _view_folder(self, dataset: Dataset, preprocessing: Preprocessing, mirrored: int) -> Path:
-        view = repr(view_of(dataset.name))
-        return self.folder / digest([view, preprocessing.min_side, dataset.decoding, mirrored])
+    def _shards(self, sources: Sequence[str], mirrored: bool) -> dict[str, _Shards]:
+        """Those of `sources`, and of all others but the large previous stage, for later runs."""
+        return {
+            name: _Shards(self.view_folder(mirrored) / name, shape)
+            for name, shape in self.shapes.items()
+            if name in sources or name != "previous"
+        }
 
-    def _shards(self, folder: Path, sources: Sequence[str]) -> dict[str, _Shards]:
-        return {name: _Shards(folder / name, self.description["shapes"][name]) for name in sources}
+    def _complete(self, split: Split, sources: Sequence[str], mirrored: bool) -> dict[str, _Shards]:
+        """The shards, once they hold all the images of `split`."""
+        paths = dict(zip(self.dataset.image_hashes(split), split.paths, strict=True))
+        shards = self._shards(sources, mirrored)
+        if _missing(paths, shards):  # Only then must this wait for another run's extraction.
+            with locked(shards["last"].folder):
+                shards = self._shards(sources, mirrored)
+                self._extract({h: paths[h] for h in _missing(paths, shards)}, shards, mirrored)
+            shards = self._shards(sources, mirrored)
+        return shards
 
-    @torch.no_grad()
-    def _extract(
-        self, images: Images, hashes: list[str], shards: dict[str, _Shards], mirrored: int
-    ) -> None:
-        wanted = {k: s for k, s in shards.items() if not s.places.keys() >= set(hashes)}
-        self.require_disk(len(hashes) * sum(s.bytes for s in wanted.values()), "the features")
+    def _extract(self, paths: dict[str, str], shards: dict[str, _Shards], mirrored: bool) -> None:
+        """Add the images of `paths`, which has each one's hash and path, to the shards."""
+        hashes, split = list(paths), Split(list(paths.values()), [0] * len(paths))
+        wanted = {name: s for name, s in shards.items() if not s.places.keys() >= paths.keys()}
+        self.require_disk(len(paths) * sum(s.bytes for s in wanted.values()), "the features")
+        images = KeptImages(self.dataset.root, split, self.preprocessing, hashes, self.kept)
         feed = Feed(images, self.machine)
+        self.backbone.to(self.machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         title = "Features of the mirror images" if mirrored else "Features"
         with tqdm(None, title, len(hashes), unit=" images", mininterval=1) as bar:
             for start in range(0, len(hashes), _SHARD_IMAGES):
@@ -216,18 +198,23 @@ class FeatureCache:
                         stem.parent.mkdir(parents=True, exist_ok=True)
                         files[source] = stack.enter_context(replacing(stem.with_suffix(".float16")))
                     for inputs, labels in feed(scoring_batches(indices, _BATCH_SIZE, mirror=False)):
-                        maps = self._maps(inputs.flip(-1) if mirrored else inputs, list(files))
+                        maps = self._maps(inputs.flip(-1) if mirrored else inputs, files)
                         for source, file in files.items():
                             file.write(maps[source].numpy().data)
                         bar.update(len(labels))
                 for stem in stems.values():  # The list is written last, and makes the shard count.
                     write_json(stem.with_suffix(".json"), index)
+        self.kept.discard()
 
-    def _maps(self, inputs: Tensor, sources: list[str]) -> dict[str, Tensor]:
-        maps = by_source(self._backbone(inputs))
-        halves = {
-            name: maps[name].permute(0, 2, 3, 1).half().cpu().contiguous() for name in sources
-        }
+    @torch.no_grad()
+    def _maps(self, inputs: Tensor, sources: Iterable[str]) -> dict[str, Tensor]:
+        with self.machine.autocast(self.machine.frozen_precision):
+            maps = self.backbone.maps(inputs)
+        halves = {s: maps[s].permute(0, 2, 3, 1).half().cpu().contiguous() for s in sources}
         if not all(x.float().sum().isfinite() for x in halves.values()):
-            raise FloatingPointError(f"{self.config.backbone}'s features don't fit in float16")
+            raise FloatingPointError(f"{self.backbone.tag}'s features don't fit in float16")
         return halves
+
+
+def _missing(images: Iterable[str], shards: dict[str, _Shards]) -> list[str]:
+    return [image for image in images if any(image not in s.places for s in shards.values())]

@@ -1,5 +1,7 @@
 """The training loop: AdamW on cross-entropy, scored and checkpointed after every epoch."""
 
+import math
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,25 +17,51 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from spdlib.model import Model
+from spdlib.probe.ridge import balancing_weights
 from spdlib.store import read_checkpoint, write_checkpoint
 from spdlib.training.batches import Feed, Key, epoch_steps
 from spdlib.training.config import RunConfig
 from spdlib.training.machine import Machine
 from spdlib.training.progress import write_curves, write_progress
-from spdlib.training.schedule import learning_rates
 from spdlib.training.scores import Scores, score
 
 _GPU_STEPS_PER_CHECK = 100  # reading a loss makes the host wait for the GPU
 
 
+def learning_rates(config: RunConfig, epoch: int, steps: int) -> list[float]:
+    """The rate of each of the `steps` steps of an epoch, which is counted from 1.
+
+    It rises linearly over the warm-up. Then it drops tenfold after each milestone, or falls along
+    half a cosine that would reach 0 one step after the last.
+    """
+    recipe, warmup = config.recipe, config.warmup_epochs * steps
+    drop = 10 ** sum(milestone < epoch for milestone in recipe.milestones)
+
+    def share(done: int) -> float:
+        if done < warmup:
+            return (done + 1) / warmup
+        if config.schedule == "steps":
+            return 1
+        return (1 + math.cos(math.pi * (done - warmup) / (recipe.epochs * steps - warmup))) / 2
+
+    first = (epoch - 1) * steps
+    return [recipe.learning_rate / drop * share(first + step) for step in range(steps)]
+
+
 class Trainer:
-    """Trains `model` on the feed `train`, and scores it on `test`."""
+    """Trains `model` on the feed `train`, and scores it on those of `test` that `is_scored`."""
 
     def __init__(
-        self, model: Model, config: RunConfig, machine: Machine, train: Feed, test: Feed
+        self,
+        model: Model,
+        config: RunConfig,
+        machine: Machine,
+        train: Feed,
+        test: Feed,
+        is_scored: Tensor,
     ) -> None:
         self.config, self.recipe, self.machine = config, config.recipe, machine
-        self.train, self.test = train, test
+        self.train, self.test, self.is_scored = train, test, is_scored
         #: What an image of each class counts for in the loss. None counts all alike.
         self.class_weights: Tensor | None = None
         model.backbone.requires_grad_(not config.freeze_backbone)
@@ -74,8 +102,14 @@ class Trainer:
         #: The weights of the first epoch with the highest score on the test images.
         self.best: dict[str, Tensor] = {}
 
-    def fit(self, checkpoint: Path) -> tuple[Scores, Scores]:
-        """Train, from `checkpoint` if it exists. Returns the last and the best epoch's scores."""
+    def balance(self, labels: Tensor) -> None:
+        """Make every class of the training images' `labels` count the same in the loss."""
+        weights = torch.zeros(int(labels.max()) + 1)
+        weights[labels] = balancing_weights(labels).float()
+        self.class_weights = weights.to(self.machine.device)
+
+    def fit(self, checkpoint: Path) -> tuple[Scores, dict[str, Any]]:
+        """Train, from `checkpoint` if it exists. Returns the last scores, and `_result`."""
         if checkpoint.exists():
             self._resume(read_checkpoint(checkpoint))
         epochs, steps = self.recipe.epochs, len(self.steps(1))
@@ -88,7 +122,7 @@ class Trainer:
                 loss, first_step_ended = self.train_epoch(epoch, bar)
                 trained = time.perf_counter()
                 last = self.score(mirror=epoch == epochs)
-                improved = all(last.top1 > past["top1"] for past in self.history)
+                improved = all((last.top1 or 0) > (past["top1"] or 0) for past in self.history)
                 if improved:
                     self.best = self._weights()
                 self.history.append(
@@ -109,12 +143,12 @@ class Trainer:
                 if self.machine.rank == 0:
                     self._record(checkpoint)
         if improved:
-            return last, last
+            return last, self._result(last)
         final = self._weights()
         self.model.load_state_dict(self.best)
         best = self.score(mirror=True)
         self.model.load_state_dict(final)
-        return last, best
+        return last, self._result(best)
 
     def steps(self, epoch: int) -> list[list[list[Key]]]:
         split = self.machine.processes, self.config.accumulation_steps
@@ -160,7 +194,28 @@ class Trainer:
                 dist.broadcast(buffer, 0)
         pieces = self.machine.processes * self.config.accumulation_steps
         batch_size = self.recipe.batch_size // pieces
-        return score(self.model, self.test, self.machine, batch_size, mirror=mirror)
+        return score(self.model, self.test, self.is_scored, self.machine, batch_size, mirror=mirror)
+
+    def _result(self, best: Scores) -> dict[str, Any]:
+        """The keys of result.json that only gradient steps have. `best` is the best epoch's."""
+        history = self.history
+        best_epoch = max(history, key=lambda epoch: epoch["top1"] or 0)
+        per_epoch = statistics.median(epoch["train_seconds"] for epoch in history)
+        return {
+            "best_epoch": best_epoch["epoch"],
+            "top1_best_on_test": best_epoch["top1"],
+            "top5_best_on_test": best_epoch["top5"],
+            "top1_best_on_test_flip": best.top1_flip,
+            "top5_best_on_test_flip": best.top5_flip,
+            "train_loss": history[-1]["train_loss"],
+            "timings": {
+                "train": sum(epoch["train_seconds"] for epoch in history),
+                "test": sum(epoch["test_seconds"] for epoch in history),
+                "per_epoch": per_epoch,
+                "per_batch": per_epoch / len(self.steps(1)),
+            },
+            "history": history,
+        }
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Summed over the images."""

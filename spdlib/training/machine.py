@@ -2,11 +2,10 @@
 
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -14,13 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spdlib.inference.device import WHEEL, choose_device, native_bfloat16  # noqa: F401
 from spdlib.training.config import RunConfig
-
-WHEEL = (
-    "torch's default wheel needs NVIDIA's driver 580 and a Turing card or later. For an older "
-    "driver or card, install the CUDA 12.6 wheels (cu126) of torch and torchvision, as "
-    "pytorch.org/get-started shows."
-)
 
 
 @dataclass(frozen=True)
@@ -31,14 +25,17 @@ class Machine:
     workers: int = 0
     rank: int = 0
     processes: int = 1
+    #: What a frozen backbone computes its stored features in.
+    frozen_precision: torch.dtype = torch.float32
 
     @property
     def gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def autocast(self) -> torch.autocast:
-        mixed = self.precision != torch.float32
-        return torch.autocast(self.device.type, self.precision if mixed else None, enabled=mixed)
+    def autocast(self, precision: torch.dtype | None = None) -> torch.autocast:
+        precision = precision or self.precision
+        mixed = precision != torch.float32
+        return torch.autocast(self.device.type, precision if mixed else None, enabled=mixed)
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum of `tensor` over the processes, on the CPU."""
@@ -55,19 +52,21 @@ class Machine:
         torch.cuda.reset_peak_memory_stats(self.device)
         return peak
 
-    def alone(self) -> "Machine":
-        """This process, without the others."""
-        return replace(self, processes=1)
-
-    def environment(self) -> dict[str, Any]:
-        """The keys of result.json that say where a run ran."""
+    def environment(self, is_frozen: bool) -> dict[str, Any]:
+        """The keys of result.json that say where a run ran, and in which precision its backbone."""
         commit = None
         if shutil.which("git"):
             git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
             commit = git.stdout.strip() if git.returncode == 0 else None
         libraries = ("spdlib", "torch", "torchvision", "timm", "numpy", "pillow")
-        precision = str(self.precision).removeprefix("torch.")
-        if self.gpu and precision == "float32" and torch.backends.cudnn.allow_tf32:
+        precision = str(self.frozen_precision if is_frozen else self.precision).removeprefix(
+            "torch."
+        )
+        if (
+            self.gpu
+            and precision == "float32"
+            and torch.backends.cudnn.conv.fp32_precision == "tf32"
+        ):
             precision = "float32, with TF32 convolutions"
         return {
             "commit": commit,
@@ -84,45 +83,15 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def choose_device(name: str) -> torch.device:
-    """The device for "auto", "cpu", "cuda" or "cuda:N". Under torchrun each process has its own."""
-    count = torch.cuda.device_count()
-    # Slurm and the grid hand out GPUs through this variable, by index or by UUID.
-    given = re.match(r"\d|GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    if name == "cpu" or (name == "auto" and not given and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if given and not torch.cuda.is_available():
-        raise _unusable("CUDA is not available")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
-    if index >= count:
-        raise ValueError(f"device cuda:{index} was asked for, but torch sees {count} CUDA devices")
-    torch.cuda.set_device(index)
-    device = torch.device("cuda", index)
-    try:
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:  # torch lists a card even if it has no code for it.
-        if "no kernel image" not in str(error):
-            raise
-        raise _unusable(f"it has no code for a {torch.cuda.get_device_name(device)}") from error
-    return device
-
-
-def _unusable(reason: str) -> ValueError:
-    return ValueError(
-        f"this run was given a GPU that torch {torch.__version__} can't use: {reason}. {WHEEL} "
-        "To train on the CPU instead, set device=cpu."
-    )
-
-
 def set_up(config: RunConfig) -> Machine:
-    device = choose_device(config.device)
+    device, is_probe = choose_device(config.device), config.fit == "probe"
+    frozen = torch.bfloat16 if config.amp and native_bfloat16(device) else torch.float32
     precision, workers = torch.float32, 0  # on a CPU the network needs the cores itself
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
         workers = min(16, max(1, usable_cores() // torch.cuda.device_count()))
-        if config.amp and config.fit == "gradient":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-            precision = torch.bfloat16 if native else torch.float16
+        if config.amp and not is_probe:
+            precision = torch.bfloat16 if native_bfloat16(device) else torch.float16
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     workers = workers if config.workers is None else config.workers
-    return Machine(device, precision, workers, rank, processes)
+    return Machine(device, precision, workers, rank, 1 if is_probe else processes, frozen)

@@ -13,7 +13,8 @@ def write_progress(folder: Path, history: list[dict[str, Any]], epochs: int) -> 
     """Note the last epoch, its accuracy and the time that the remaining epochs will take."""
     seconds = statistics.median(past["train_seconds"] + past["test_seconds"] for past in history)
     left = timedelta(seconds=round(seconds * (epochs - len(history))))
-    line = f"epoch {len(history)}/{epochs}, top-1 {history[-1]['top1']:.1f}, {left} left"
+    accuracy = "" if (top1 := history[-1]["top1"]) is None else f", top-1 {top1:.1f}"
+    line = f"epoch {len(history)}/{epochs}{accuracy}, {left} left"
     (folder / FILE).write_text(line)
 
 

@@ -1,228 +1,379 @@
-"""From a config to a finished run folder."""
+"""A run, from its parameters to its finished folder."""
 
-import statistics
+import hashlib
 import time
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from spdlib.datasets import Dataset, check_images
-from spdlib.images.views import Preprocessing, view_of
-from spdlib.model import Model
-from spdlib.store import (
-    is_finished,
-    locked,
-    read_spec,
-    read_weights,
-    share,
-    write_json,
-    write_tensors,
-)
-from spdlib.training import progress
-from spdlib.training.batches import Feed, Images
-from spdlib.training.config import RunConfig
-from spdlib.training.features import FeatureCache, build_backbone, describe
-from spdlib.training.identity import run_id
+from spdlib import store
+from spdlib.backbone import Backbone, create_backbone, outline, rebuild_backbone
+from spdlib.datasets import Dataset, Split, check_images, image_groups
+from spdlib.heads import head_class, head_source
+from spdlib.images.views import probe_min_side, view_of
+from spdlib.inference.familiar import remember, summarise
+from spdlib.model import Model, backbone_sources, build_head
+from spdlib.probe.held_out import SAMPLE_SIZE, HeldOut, join_bursts, shows_a_known_scene
+from spdlib.training import limits, progress
+from spdlib.training.batches import Feed, Images, scoring_batches
+from spdlib.training.config import MACHINE, NUMERICS_VERSION, SELECTION, RunConfig
+from spdlib.training.features import FeatureCache, StoredFeatures, short_name
 from spdlib.training.loop import Trainer
 from spdlib.training.machine import Machine, set_up
-from spdlib.training.probing import Probing
 from spdlib.training.scores import Scores, score
-from spdlib.training.setting import Setting
+from spdlib.training.views import KeptViews
 
-#: A fitted model, its scores on the test images, and the keys of result.json that only its fit has.
-Fitted = tuple[Model, Scores, dict[str, Any]]
+if TYPE_CHECKING:
+    from spdlib.probe.classifier import ProbeClassifier
+
+#: Probes that agree in these, and in their head's `layers`, read the same features.
+_OF_THE_FEATURES = {"backbone", "pretrained", "weights", "image_size", "fit", "amp", "device"}
+_FOR_TIMM = {"drop_path_rate", "zero_init_last"}
 
 
-def train(
-    config: RunConfig, dataset: Dataset | None = None, *, probing: Probing | None = None
-) -> Path:
-    """Fit and score one run, unless it is finished, and return its folder.
+def train(config: RunConfig, dataset: Dataset | None = None) -> Path:
+    """Fit and score one run, unless it is finished, and return its folder."""
+    return Run(config, dataset).fit()
 
-    A stopped run resumes after its last whole epoch. If another process is on the same run, this
-    one waits for it. `dataset` is `config.load_dataset()`, for callers that have it already.
-    Likewise `probing` is this probe's started head, which may have further sources.
+
+def run_id(config: RunConfig, dataset: Dataset | None = None) -> str:
+    """The `id` of a run, which names its folder."""
+    return Run(config, dataset or config.load_dataset()).id
+
+
+class Run:
+    """One head on one backbone and one dataset. Each part is made when it is first needed.
+
+    `dataset` is `config.load_dataset()`, for callers that have it already.
     """
-    dataset = dataset or config.load_dataset()
-    config = config.resolved()
-    folder = config.runs_dir / run_id(config, dataset)
-    if is_finished(folder) and not torch.distributed.is_initialized():
-        return folder
-    machine = set_up(config)
-    if config.fit == "gradient":
-        _check_batches(config, dataset, machine)
-    elif machine.rank > 0:  # One process is all that a probe needs.
-        return folder
-    else:
-        machine = machine.alone()
-    with locked(folder / "result.json") if machine.rank == 0 else nullcontext():
-        # The first process decides for all, once it has the lock.
-        if not machine.total(torch.tensor(int(machine.rank == 0 and is_finished(folder)))):
-            _run(config, dataset, machine, folder, probing)
-    return folder
 
+    def __init__(self, config: RunConfig, dataset: Dataset | None = None) -> None:
+        self.given, self.config = config, config.resolved()
+        self.image_size = self.config.recipe.image_size
+        self._kept = KeptViews(self.config.dataset, self.image_size, config.runs_dir / "cache")
+        # The checks decode every image, and a probe takes its views from that same decoding.
+        self._on_decoded = self._kept.keep if config.fit == "probe" else None
+        self.dataset = dataset or self.config.load_dataset(self._on_decoded)
+        self.id = self._identify()
+        self._has_checked_images = False
+        self._shares_with: Run | None = None
 
-def _check_batches(config: RunConfig, dataset: Dataset, machine: Machine) -> None:
-    passes, batch_size = config.accumulation_steps, config.recipe.batch_size
-    if batch_size < 2 * passes * machine.processes:
-        raise ValueError(
-            f"batch_size {batch_size} is too small for {passes} accumulation_steps × "
-            f"{machine.processes} processes: each pass needs two images"
+    def variant(self, dataset: Dataset | None = None, **changes: Any) -> "Run":
+        """This run with other parameters, on its images or on another split of them.
+
+        It repeats neither the checks of the images nor, if it can share them, the features.
+        """
+        config = RunConfig(**self.given.model_dump(exclude_unset=True) | changes)
+        run = Run(config, dataset or self.dataset)
+        run._has_checked_images = True
+        if dataset is None and config.fit == "probe" and run._network() == self._network():
+            run._shares_with = self
+        return run
+
+    # --- What the run starts from ---
+
+    @cached_property
+    def machine(self) -> Machine:
+        return set_up(self.config)
+
+    @cached_property
+    def cache(self) -> FeatureCache:
+        """The backbone with the weights that it starts from, and the features that it gives."""
+        if self._shares_with:
+            return self._shares_with.cache
+        config, backbone = self.config, self._build_backbone()
+        min_side = probe_min_side(self.image_size) if config.fit == "probe" else None
+        if config.start_from:
+            min_side = store.read_spec(config.start_from)["min_side"]
+        view = {"dataset": config.dataset, "image_size": self.image_size, "min_side": min_side}
+        view |= {"decoding": self.dataset.decoding, "least_ranges": self.dataset.least_ranges}
+        return FeatureCache(backbone, backbone.spec | view, self.dataset, self.machine, self._kept)
+
+    @cached_property
+    def spec(self) -> dict[str, Any]:
+        """The run's model.json."""
+        config = self.config
+        of_head = {"head", "dim", "head_options", "sources", "weighting"}
+        reduction = "pca" if config.fit == "probe" else "learned"
+        if config.start_from:
+            reduction = store.read_spec(config.start_from)["reduction"]
+        spec = self.cache.spec | config.model_dump(mode="json", include=of_head)
+        return spec | {"classes": self.dataset.classes, "reduction": reduction}
+
+    @cached_property
+    def folder(self) -> Path:
+        """`runs_dir / id`, unless that holds a run on the weights that timm's tag had earlier."""
+        config = self.config
+        folder = config.runs_dir / self.id
+        if store.is_finished(folder) and config.pretrained and not config.start_from:
+            weights_hash = self.cache.weights_hash
+            if store.read_result(folder)["backbone"]["weights_hash"] != weights_hash:
+                return folder.with_name(f"{self.id}-{weights_hash[:6]}")
+        return folder
+
+    def check(self) -> None:
+        """Refuse bad images, and settings that could not work, before any long work."""
+        if not self._has_checked_images:
+            check_images(self.dataset, self._on_decoded)
+            self._has_checked_images = True
+        limits.check(self.config, self.spec, self.cache)
+
+    def features(self, split: Split, *, mirror: bool = False) -> StoredFeatures:
+        """What the head reads of these images. Those that aren't stored yet are computed first."""
+        features = self.cache.features(split, backbone_sources(self.spec), mirror)
+        features.weighting = self.config.weighting
+        return features
+
+    @cached_property
+    def groups(self) -> Tensor:
+        """A number for each training image. Images that belong together share one."""
+        if self._shares_with:
+            return self._shares_with.groups
+        labels, by_files = torch.tensor(self.dataset.train.labels), image_groups(self.dataset)
+        return join_bursts(self._means(self.dataset.train), labels, torch.tensor(by_files))
+
+    @cached_property
+    def is_scored(self) -> Tensor:
+        """Which test images count. In a split that we drew, a training scene's shots do not."""
+        if self._shares_with:
+            return self._shares_with.is_scored
+        train, test = self.dataset.train, self.dataset.test
+        if not (getattr(self.dataset, "is_drawn", False) and test):
+            return torch.ones(len(test), dtype=torch.bool)
+        known = self._means(train), torch.tensor(train.labels)
+        return ~shows_a_known_scene(self._means(test), *known)
+
+    # --- The probe ---
+
+    @cached_property
+    def probe(self) -> "ProbeClassifier":
+        """The probe, fitted to all the training images."""
+        return self._new_probe().fit(**self._examples())
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """`probe.held_out_`. It is stored, and needs no more than the probe's sample."""
+        path = self.cache.view_folder() / "held_out" / f"{self.id}.pt"
+        with store.locked(path):
+            if not path.exists():
+                is_large = len(self.dataset.train) > SAMPLE_SIZE
+                probe = self._new_probe().fit_sample(**self._examples()) if is_large else self.probe
+                with store.replacing(path) as file:
+                    torch.save(tuple(probe.held_out_), file)
+        return HeldOut(*torch.load(path, weights_only=True))
+
+    # --- The fit ---
+
+    def fit(self) -> Path:
+        """Fit, score and save the model, unless that has been done, and return the folder.
+
+        A stopped run resumes after its last whole epoch. If another process is on the same run,
+        this one waits for it.
+        """
+        if store.is_finished(self.folder) and not torch.distributed.is_initialized():
+            return self.folder
+        start, machine = time.perf_counter(), self.machine
+        if machine.rank > 0 and self.config.fit == "probe":  # One process is all that it needs.
+            return self.folder
+        self.check()
+        environment = machine.environment(self._runs_on_stored_features())
+        with store.locked(self.folder / "result.json") if machine.rank == 0 else nullcontext():
+            # The first process decides for all, once it has the lock.
+            is_finished = machine.rank == 0 and store.is_finished(self.folder)
+            if not machine.total(torch.tensor(int(is_finished))):
+                fit = self._fit_probe if self.config.fit == "probe" else self._take_steps
+                model, scores, result = fit()
+                timings = result["timings"]
+                timings["setup"] = time.perf_counter() - start - timings["train"] - timings["test"]
+                if machine.rank == 0:
+                    self._save(model, scores, environment | result)
+        return self.folder
+
+    def _fit_probe(self) -> tuple[Model, Scores, dict[str, Any]]:
+        test = Feed(self.features(self.dataset.test), self.machine)
+        began = time.perf_counter()
+        probe = self.probe
+        self._check_unedited()
+        model = Model(nn.Identity(), probe.head_, len(self.dataset.classes))
+        solution = {"weight": torch.tensor(probe.coef_), "bias": torch.tensor(probe.intercept_)}
+        model.to(self.machine.device).classifier.load_state_dict(solution)
+        fitted = time.perf_counter()
+        scores = score(model, test, self.is_scored, self.machine, 16, mirror=False)
+        timings = {"train": fitted - began, "test": time.perf_counter() - fitted}
+        of_epochs = [f"top{k}_best_on_test{flip}" for flip in ("", "_flip") for k in (1, 5)]
+        result = dict.fromkeys(["best_epoch", "train_loss", *of_epochs]) | {
+            "penalty": probe.held_out_.penalty,
+            "held_out_loss": probe.held_out_.loss,
+            "timings": timings | {"per_epoch": None, "per_batch": None},
+            "history": [],
+        }
+        return model, scores, result
+
+    def _take_steps(self) -> tuple[Model, Scores, dict[str, Any]]:
+        config, dataset, is_scored = self.config, self.dataset, self.is_scored
+        backbone: nn.Module = self.cache.backbone
+        if self._runs_on_stored_features():
+            backbone = nn.Identity()
+            train: Any = self.features(dataset.train, mirror=bool(config.flip))
+            test: Any = self.features(dataset.test, mirror=True)
+        else:
+            way = self.cache.preprocessing
+            view = way.view(train=True, flip=bool(config.flip))
+            train = Images(dataset.root, dataset.train, way, view, config.augmentation)
+            test = Images(dataset.root, dataset.test, way)
+        torch.manual_seed(config.seed)
+        model = Model(backbone, build_head(self.spec, self.cache.channels), len(dataset.classes))
+        self._check_unedited()
+        if config.start_from:
+            stored = store.read_weights(config.start_from)
+            model.load_state_dict({name: stored[name] for name in model.state_dict()})
+        feeds = Feed(train, self.machine), Feed(test, self.machine)
+        trainer = Trainer(model, config, self.machine, *feeds, is_scored)
+        if self.spec["reduction"] == "pca":  # The classes go on counting the same, as in the probe.
+            trainer.balance(torch.tensor(dataset.train.labels))
+        scores, result = trainer.fit(self.folder / "checkpoint.pt")
+        return trainer.model, scores, result
+
+    def _save(self, model: Model, scores: Scores, of_the_fit: dict[str, Any]) -> None:
+        config, dataset, cache, folder = self.config, self.dataset, self.cache, self.folder
+        shared = cache.weights_file if self._runs_on_stored_features() else None
+        store.write_model(folder, self.spec, model.state_dict(), self._training_images(), shared)
+        predictions = {
+            "labels": torch.tensor(dataset.test.labels, dtype=torch.long),
+            "top_classes": scores.top_classes,
+            "top_probabilities": scores.top_probabilities,
+            "is_scored": self.is_scored,
+        }
+        store.write_tensors(folder / "predictions.safetensors", predictions)
+
+        learnt = [*model.head.parameters(), *model.classifier.parameters()]
+        tag = cache.backbone.tag
+        result = {
+            "run_id": folder.name,
+            **{key: getattr(scores, key) for key in ("top1", "top5", "top1_flip", "top5_flip")},
+            "n_train": len(dataset.train),
+            "n_test": int(self.is_scored.sum()),
+            "n_test_left_out": int((~self.is_scored).sum()),
+            "n_classes": len(dataset.classes),
+            "protocol": dataset.protocol,
+            "is_sample": dataset.is_sample,
+            "files": dataset.fingerprint(),
+            "head_features": model.head.out_features,
+            "head_parameters": sum(parameter.numel() for parameter in learnt),
+            "config": config.model_dump(mode="json"),
+            "backbone": {
+                "tag": tag if config.pretrained else f"{tag.partition('.')[0]}, random weights",
+                "cut": cache.backbone.cut,
+                "out_channels": cache.backbone.out_channels,
+                "weights_hash": cache.weights_hash,
+            },
+            "classes": dataset.classes,
+        }
+        store.write_json(folder / "result.json", result | of_the_fit)
+        for name in ("checkpoint.pt", progress.FILE):
+            (folder / name).unlink(missing_ok=True)
+
+    # --- Details ---
+
+    def _identify(self) -> str:
+        """A readable prefix, and a hash of all that changes the result and of nothing else."""
+        config, dataset = self.config, self.dataset
+        # The dataset's fingerprint stands for the parameters that select its files.
+        settings = config.model_dump(mode="json", exclude={*SELECTION, *MACHINE})
+        settings |= {"files": dataset.fingerprint(), "numerics": NUMERICS_VERSION}
+        settings["is_drawn"] = getattr(dataset, "is_drawn", False)
+        if (source := head_source(config.head)) is not None:
+            settings |= {"head": head_class(config.head).__name__, "head_source": source}
+        if config.start_from:
+            settings["start_from"] = store.read_result(config.start_from)["run_id"]
+        if config.weights:
+            settings["weights"] = _file_hash(config.weights)
+        if config.fit == "probe":
+            settings["groups"] = [
+                getattr(dataset, "groups", {}).get(path) for path in dataset.train.paths
+            ]
+            settings["val"] = dataset.val and [dataset.split_hash(dataset.val), dataset.val.labels]
+        prefix = f"{config.dataset}-{short_name(config.backbone)}-{settings['head']}"
+        return f"{prefix}-s{config.seed}-{store.digest(settings)}"
+
+    def _check_unedited(self) -> None:
+        if self._identify() != self.id:
+            raise RuntimeError(f"{self.config.head} was edited while this run was starting")
+
+    def _network(self) -> list[Any]:
+        config = self.config
+        seed = None if config.pretrained else config.seed
+        return [config.model_dump(include=_OF_THE_FEATURES), head_class(config.head).layers, seed]
+
+    def _build_backbone(self) -> Backbone:
+        """For stored features it has every source, so that other runs can share them."""
+        config = self.config
+        layers, sources = head_class(config.head).layers, backbone_sources(vars(config))
+        if self._runs_on_stored_features():
+            offers = outline(config.backbone)
+            sources = [*offers.sources, *["attention"] * offers.has_attention]
+        # Not every network takes these, so timm is given only those that were changed.
+        options = config.model_dump(include=_FOR_TIMM, exclude_defaults=True)
+        torch.manual_seed(config.seed)
+        if not config.start_from:
+            shape = self.image_size, layers, sources
+            return create_backbone(
+                config.backbone, config.pretrained, *shape, weights=config.weights, **options
+            )
+        backbone = rebuild_backbone(store.read_spec(config.start_from), layers, sources, **options)
+        stored = store.read_weights(config.start_from)
+        backbone.load_state_dict(
+            {name: stored[f"backbone.{name}"] for name in backbone.state_dict()}
         )
-    if machine.processes > 1 and len(dataset.train) < 2 * machine.processes:
-        raise ValueError(f"{machine.processes} processes need two training images each")
+        return backbone
+
+    def _runs_on_stored_features(self) -> bool:
+        """Stored features stand in for a backbone that is frozen, if its images don't vary."""
+        config = self.config
+        vary = config.augmentation or view_of(config.dataset).random_crop
+        return config.fit == "probe" or (config.freeze_backbone and not vary)
+
+    def _means(self, split: Split) -> Tensor:
+        """The last block's mean over positions, by which every head finds the same bursts."""
+        batches = self.cache.features(split, ["last"], mirror=False).batches()
+        means = torch.cat([maps["last"].mean((2, 3)).cpu() for maps in batches])
+        return means.chunk(head_class(self.config.head).layers, 1)[-1]
+
+    @torch.no_grad()
+    def _training_images(self) -> dict[str, Tensor] | None:
+        """What the model keeps of its training images, as its final backbone sees them."""
+        dataset, train, cache = self.dataset, self.dataset.train, self.cache
+        if dataset.is_huge:
+            return None
+        if self._runs_on_stored_features():
+            features: Any = cache.features(train, ["last"], mirror=False).batches()
+        else:
+            feed = Feed(Images(dataset.root, train, cache.preprocessing), self.machine)
+            batches = feed(scoring_batches(range(len(train)), 16, mirror=False))
+            features = (cache.backbone.eval().maps(images) for images, _ in batches)
+        summaries = torch.cat([*map(summarise, features)])
+        by_files = torch.tensor(image_groups(dataset))
+        groups = join_bursts(summaries, torch.tensor(train.labels), by_files)
+        return remember(summaries, train.labels, groups.tolist(), dataset.image_hashes(train))
+
+    def _new_probe(self) -> "ProbeClassifier":
+        from spdlib.probe.classifier import ProbeClassifier  # scikit-learn is slow to import.
+
+        config = self.config
+        settings = config.model_dump(include={"head", "dim", "head_options", "penalty"})
+        return ProbeClassifier(**settings, random_state=config.seed)
+
+    def _examples(self) -> dict[str, Any]:
+        train, val = self.dataset.train, self.dataset.val
+        validation = (self.features(val), val.labels) if val else None
+        examples = {"X": self.features(train), "y": train.labels, "groups": self.groups}
+        return examples | {"validation": validation}
 
 
-def _run(
-    config: RunConfig, dataset: Dataset, machine: Machine, folder: Path, probing: Probing | None
-) -> None:
-    start = time.perf_counter() - (probing.seconds if probing else 0)
-    check_images(dataset)
-    # Stored features can stand in for the backbone if it is as built, and its images don't vary.
-    varied = config.augmentation or view_of(dataset.name).random_crop
-    cache: FeatureCache | None = None
-    backbone: Any = nn.Identity()
-    if (
-        config.freeze_backbone
-        and not (varied and config.fit == "gradient")
-        and not config.start_from
-    ):
-        cache = FeatureCache(config, machine)
-        description = cache.description
-    else:
-        late_norm = not config.start_from or read_spec(config.start_from)["late_norm"]
-        backbone = build_backbone(config, config.sources or (), late_norm)
-        description = describe(backbone, config.recipe.image_size)
-    setting = Setting(config, dataset, machine, description)
-    setting.check(cache)
-
-    if cache and config.fit == "probe":
-        model, scores, result = _probe(setting, cache, probing or Probing(setting, cache), folder)
-    else:
-        model, scores, result = _descend(setting, cache, backbone, folder)
-    timings = result["timings"]
-    timings["setup"] = time.perf_counter() - start - timings["train"] - timings["test"]
-    if machine.rank == 0:
-        _save(setting, folder, cache, (model, scores, result))
-
-
-@torch.no_grad()
-def _probe(setting: Setting, cache: FeatureCache, probing: Probing, folder: Path) -> Fitted:
-    config, dataset, machine = setting.config, setting.dataset, setting.machine
-    sources = config.sources or ()
-    began = time.perf_counter() - probing.seconds
-    _check_unedited(setting, folder)
-    probe = probing.probe(sources)
-    trial = probe.best_trial(config.penalty)
-    model = Model(nn.Identity(), probing.head(sources), len(dataset.classes)).to(machine.device)
-    weight, bias = probe.classifier(trial, cache.folder)
-    model.classifier.load_state_dict({"weight": weight, "bias": bias})
-    fitted = time.perf_counter()
-    scores = score(model, Feed(probing.test, machine), machine, 16, mirror=False)
-    timings = {"train": fitted - began, "test": time.perf_counter() - fitted}
-    result = {
-        "penalty": trial.penalty,
-        "held_out_loss": trial.loss,
-        "timings": timings | {"per_epoch": None, "per_batch": None},
-        "history": [],
-    }
-    of_epochs = [f"top{k}_best_on_test{flip}" for flip in ("", "_flip") for k in (1, 5)]
-    return model, scores, dict.fromkeys(["best_epoch", "train_loss", *of_epochs]) | result
-
-
-def _descend(
-    setting: Setting, cache: FeatureCache | None, backbone: nn.Module, folder: Path
-) -> Fitted:
-    config, dataset, machine = setting.config, setting.dataset, setting.machine
-    inputs: list[Any]
-    if cache:
-        inputs = setting.features(cache, [dataset.train, dataset.test], config.sources or ())
-    else:
-        preprocessing = Preprocessing(setting.spec)
-        inputs = [
-            Images(
-                dataset.root,
-                dataset.train,
-                preprocessing,
-                train=True,
-                augmentation=config.augmentation,
-            ),
-            Images(dataset.root, dataset.test, preprocessing, train=False),
-        ]
-    model = Model(backbone, setting.new_head(), len(dataset.classes))
-    _check_unedited(setting, folder)
-    if config.start_from:
-        model.load_state_dict(read_weights(config.start_from))
-    trainer = Trainer(model, config, machine, *(Feed(split, machine) for split in inputs))
-    if setting.spec["reduction"] == "pca":  # The classes go on counting the same, as in the probe.
-        counts = torch.tensor(dataset.train.labels).bincount()
-        trainer.class_weights = (counts.float().mean() / counts).to(machine.device)
-    last, best = trainer.fit(folder / "checkpoint.pt")
-
-    history = trainer.history
-    best_epoch = max(history, key=lambda epoch: epoch["top1"])
-    per_epoch = statistics.median(epoch["train_seconds"] for epoch in history)
-    result = {
-        "best_epoch": best_epoch["epoch"],
-        "top1_best_on_test": best_epoch["top1"],
-        "top5_best_on_test": best_epoch["top5"],
-        "top1_best_on_test_flip": best.top1_flip,
-        "top5_best_on_test_flip": best.top5_flip,
-        "train_loss": history[-1]["train_loss"],
-        "timings": {
-            "train": sum(epoch["train_seconds"] for epoch in history),
-            "test": sum(epoch["test_seconds"] for epoch in history),
-            "per_epoch": per_epoch,
-            "per_batch": per_epoch / len(trainer.steps(1)),
-        },
-        "history": history,
-    }
-    return trainer.model, last, result
-
-
-def _check_unedited(setting: Setting, folder: Path) -> None:
-    config = setting.config
-    if run_id(config, setting.dataset) != folder.name:
-        raise RuntimeError(f"{config.head} was edited while this run was starting; start it again")
-
-
-def _save(setting: Setting, folder: Path, cache: FeatureCache | None, fitted: Fitted) -> None:
-    (model, scores, of_the_fit), dataset = fitted, setting.dataset
-    weights = model.state_dict()
-    of_backbone = {k: weights.pop(k) for k in list(weights) if k.startswith("backbone.")}
-    if cache:
-        share(cache.weights, folder / "backbone.safetensors")
-    else:
-        write_tensors(folder / "backbone.safetensors", of_backbone)
-    write_tensors(folder / "head.safetensors", weights)
-    predictions = {
-        "labels": torch.tensor(dataset.test.labels),
-        "top_classes": scores.top_classes,
-        "top_probabilities": scores.top_probabilities,
-    }
-    write_tensors(folder / "predictions.safetensors", predictions)
-    write_json(folder / "model.json", setting.spec)
-
-    learnt = [*model.head.parameters(), *model.classifier.parameters()]
-    result = {
-        "run_id": folder.name,
-        **{key: getattr(scores, key) for key in ("top1", "top5", "top1_flip", "top5_flip")},
-        "n_train": len(dataset.train),
-        "n_test": len(dataset.test),
-        "n_classes": len(dataset.classes),
-        "protocol": dataset.protocol,
-        "is_sample": dataset.is_sample,
-        "files": dataset.fingerprint(),
-        "head_features": model.head.out_features,
-        "head_parameters": sum(parameter.numel() for parameter in learnt),
-        "config": setting.config.model_dump(mode="json"),
-        "backbone": {key: setting.backbone[key] for key in ("tag", "cut", "out_channels")},
-        "classes": dataset.classes,
-    }
-    if not setting.config.pretrained:
-        result["backbone"]["tag"] = f"{setting.config.backbone.partition('.')[0]}, random weights"
-    write_json(folder / "result.json", result | setting.machine.environment() | of_the_fit)
-    for name in ("checkpoint.pt", progress.FILE):
-        (folder / name).unlink(missing_ok=True)
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -13,11 +13,14 @@ from spdlib.training.machine import Machine
 
 @dataclass(frozen=True)
 class Scores:
-    """Accuracies in percent. The `flip` ones average the logits of an image and its mirror."""
+    """Accuracies in percent, or None if no image was scored.
 
-    loss: float
-    top1: float
-    top5: float
+    The `flip` ones average the logits of an image and its mirror.
+    """
+
+    loss: float | None
+    top1: float | None
+    top5: float | None
     top1_flip: float | None
     top5_flip: float | None
     #: (images, up to 5): the likeliest classes from one view, and their probabilities.
@@ -26,8 +29,13 @@ class Scores:
 
 
 @torch.no_grad()
-def score(model: Model, feed: Feed, machine: Machine, batch_size: int, *, mirror: bool) -> Scores:
-    """Each process fills its own images' rows of a table of zeros, so each image counts once."""
+def score(
+    model: Model, feed: Feed, is_scored: Tensor, machine: Machine, batch_size: int, *, mirror: bool
+) -> Scores:
+    """Predict all the images, and count those for which `is_scored` is true.
+
+    Each process fills its own images' rows of a table of zeros, so each image counts once.
+    """
     model.eval()
     k = min(5, model.classifier.out_features)
     table = torch.zeros(feed.size, 2 + 3 * k, device=machine.device)
@@ -47,11 +55,14 @@ def score(model: Model, feed: Feed, machine: Machine, batch_size: int, *, mirror
     if not losses.isfinite().all():
         raise FloatingPointError("the test loss is not finite; try a lower learning_rate")
 
-    def percent(guesses: Tensor) -> float:
-        return 100 * int((guesses == labels).sum()) / feed.size
+    def mean(values: Tensor) -> float | None:
+        return values[is_scored].double().mean().item() if is_scored.any() else None
+
+    def percent(guesses: Tensor) -> float | None:
+        return mean(100 * (guesses == labels).sum(1))
 
     return Scores(
-        loss=losses.mean().item(),
+        loss=mean(losses),
         top1=percent(top[:, :1]),
         top5=percent(top),
         top1_flip=percent(top_flip[:, :1]) if mirror else None,

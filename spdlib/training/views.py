@@ -40,7 +40,7 @@ class KeptViews:
         self._extremes: dict[str, Span] = {}
 
     def keep(self, path: Path, content: str, picture: Picture) -> None:
-        """Store a picture's view. This is a receiver for `survey.handing_over`."""
+        """Store a picture's view. This is an `on_decoded` for the checks of a dataset."""
         size = self.shape[0]
         if not would_read_the_same(path, probe_min_side(size), picture):
             return
