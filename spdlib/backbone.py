@@ -66,6 +66,8 @@ class Backbone(nn.Module):
             "std": self.std,
             "input_size": (len(self.mean), spec["image_size"], spec["image_size"]),
         }
+        #: The height and width of the last images, so that `save_model` needn't be told.
+        self.last_size: tuple[int, int] | None = None
         stacks = spec["is_vit"] or _is_of(spec["architecture"], _STACKING_FAMILIES)
         if layers not in (1, 2) or (layers == 2 and not stacks):
             raise ValueError(
@@ -110,6 +112,7 @@ class Backbone(nn.Module):
                 f"expected images of shape (batch, {len(self.mean)}, height, width), "
                 f"got {tuple(images.shape)}"
             )
+        self.last_size = images.shape[2], images.shape[3]
         maps = self.body(images)
         if isinstance(maps, dict):
             return maps
@@ -182,6 +185,7 @@ def create_backbone(
     }
     if weights:
         overlay["state_dict"] = _read_weights(Path(weights).expanduser(), spec)
+        loading["num_classes"] = 0  # The file's classifier may have any size, or be absent.
     elif pretrained:
         loading["model_name"] = tag
     try:
@@ -270,7 +274,8 @@ class _Tokens(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         if not self.gives_attention:
             return self._tokens(images)
-        with _LastAttention() as attention:
+        attention = _LastAttention()
+        with attention:
             maps = self._tokens(images)
         patches = attention.of_first_token()[:, None, self.model.num_prefix_tokens :]
         return maps | {"attention": patches.unflatten(2, maps["last"].shape[2:])}

@@ -2,6 +2,7 @@
 
 import json
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -44,10 +45,18 @@ def test_a_loaded_run_exports_to_one_file_that_describes_itself(tmp_path):
     assert b"spdlib/heads" not in path.read_bytes()
     assert model.classifier.weight.requires_grad
 
+    spdlib.export_onnx(small_model("gap", None), path, 16)
+    edited = onnx.load(path)
+    edited.doc_string = "mine"
+    onnx.save(edited, path)
+    with pytest.raises(FileExistsError, match="was edited or holds something else"):
+        spdlib.export_onnx(model, path)
+    assert onnx.load(path).doc_string == "mine"
+
 
 def test_a_failed_export_says_so_and_keeps_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "model.onnx"
-    path.write_text("old")
+    old = spdlib.export_onnx(small_model("gap", None), path, 16).read_bytes()
     with pytest.raises(ValueError, match="'mpn_cov' can't be exported"):
         spdlib.export_onnx(small_model("mpn_cov", 8), path, 16)
     with pytest.raises(TypeError, match="image_size"):
@@ -55,4 +64,4 @@ def test_a_failed_export_says_so_and_keeps_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "TOLERANCE", -1)
     with pytest.raises(ValueError, match="are off by"):
         spdlib.export_onnx(small_model("gap", None), path, 16)
-    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old

@@ -4,13 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import ExifTags, Image
 from safetensors.torch import load_file
 from tiny_runs import tiny_config, write_images
 
 import spdlib
-from spdlib import inference
+from spdlib.inference import familiar, predictions, save_model
+from spdlib.inference.device import choose_device, native_bfloat16
 from spdlib.training import train
 
 STORED = Path(__file__).parent / "run_format_1"
@@ -35,7 +38,7 @@ def test_a_copied_run_predicts_its_values(frozen, head, tolerance, tmp_path, mon
     config = tiny_config(write_images(tmp_path / "images"), tmp_path / "runs", **settings)
     folder = shutil.copytree(train(config), tmp_path / "copy")
     shutil.rmtree(config.runs_dir)
-    monkeypatch.setattr(inference, "_BATCH_PIXELS", 4 * 96**2)  # a last batch of one
+    monkeypatch.setattr(predictions, "_BATCH_PIXELS", 4 * 96**2)  # a last batch of one
     assert_predicts_what_is_stored(folder, config.load_dataset(), tolerance)
 
 
@@ -56,6 +59,100 @@ def test_predict_takes_one_path_or_none_and_names_what_is_wrong(tmp_path):
         spdlib.predict(STORED, image)
 
 
+def test_an_image_gets_the_same_answer_in_every_form(tmp_path):
+    model, folder = spdlib.load_model(STORED), write_images(tmp_path, 1, 0) / "train"
+    expected = spdlib.predict(model, folder)
+    assert expected.files == sorted(folder.rglob("*.png")) and expected.unfamiliar is None
+    assert expected.probabilities.std(0).max() > 1e-3
+    images = [Image.open(file) for file in expected.files]
+    arrays = np.stack(images)
+    turned = [image.transpose(Image.Transpose.ROTATE_90) for image in images]
+    for image in turned:
+        image.getexif()[ExifTags.Base.Orientation] = 6
+    forms = [
+        images,
+        turned,
+        arrays,
+        arrays / 255,
+        arrays.astype(np.uint16) * 257,
+        [np.asarray(image.convert("RGBA")) for image in images],
+        torch.from_numpy(arrays).permute(0, 3, 1, 2),
+        np.array([str(file) for file in expected.files]),
+        iter([expected.files[0], images[1], arrays[2]]),
+    ]
+    for form in forms:
+        _, probabilities = spdlib.predict(model, form)
+        torch.testing.assert_close(probabilities, expected.probabilities)
+    assert turned[0].getexif()[ExifTags.Base.Orientation] == 6
+    grey = images[0].convert("L")
+    assert spdlib.embed(model, grey).equal(spdlib.embed(model, np.asarray(grey)))
+    for wrong, message in [(arrays[0].T[:, :5], "channels last"), (arrays[0] * 1.0, "white is 1")]:
+        with pytest.raises(ValueError, match=message):
+            spdlib.predict(model, wrong)
+    with pytest.raises(TypeError, match="got int"):
+        spdlib.predict(model, [3])
+
+
+@pytest.mark.parametrize("shots", [1, 10])
+def test_one_new_image_in_twenty_is_unfamiliar_and_another_class_always(shots):
+    centres = torch.randn(4, 64)
+
+    def draw(labels):
+        return torch.nn.functional.normalize(centres[labels] + 0.5 * torch.randn(len(labels), 64))
+
+    scenes = torch.arange(3).repeat(20 if shots > 1 else 200)
+    groups = torch.arange(len(scenes)).repeat_interleave(shots)
+    hashes = [str(number) for number in range(len(groups))]
+    memory = familiar.remember(draw(scenes)[groups], scenes[groups].tolist(), groups, hashes)
+    assert 0.01 < np.mean(familiar.is_unfamiliar(draw(torch.arange(3).repeat(500)), memory)) < 0.1
+    assert all(familiar.is_unfamiliar(draw([3] * 50), memory))
+    assert familiar.was_trained_on(["5", "x"], memory) == [True, False]
+
+
+def test_a_model_from_ones_own_loop_is_saved_as_it_is(tmp_path):
+    options = {"dim": 6, "iterations": 2, "output_stride": 16, "sources": ["last", "previous"]}
+    model = spdlib.create_model("test_resnet", "isice", 3, False, **options)
+    model(torch.randn(4, 3, 64, 64))  # This moves the batch norms, and shows the size.
+    folder = save_model(torch.nn.DataParallel(model), tmp_path / "new", ["a", "b", "c"])
+    assert model.training
+    loaded, images = spdlib.load_model(folder), torch.randn(2, 3, 64, 64)
+    assert (loaded.classes, loaded.image_size) == (["a", "b", "c"], 64)
+    torch.testing.assert_close(loaded(images), model.eval()(images))
+    again = spdlib.load_model(save_model(loaded, tmp_path / "again", loaded.classes))
+    torch.testing.assert_close(again(images), model(images))
+
+    with pytest.raises(FileExistsError, match="not an empty folder"):
+        save_model(model, folder, ["a", "b", "c"])
+    with pytest.raises(ValueError, match="list of 3 names"):
+        save_model(model, tmp_path / "no", ["a", "b"])
+    with pytest.raises(TypeError, match="from create_model"):
+        save_model(model.head, tmp_path / "no", ["a", "b", "c"])
+    model.backbone.body.act1 = torch.nn.Sigmoid()
+    with pytest.raises(ValueError, match="changed after create_model"):
+        save_model(model, tmp_path / "no", ["a", "b", "c"])
+    assert not (tmp_path / "no").exists()
+
+
+def test_only_prediction_falls_back_from_a_gpu_that_torch_cannot_use(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="using the CPU.*cu126"):
+        assert choose_device("auto", fall_back=True).type == "cpu"
+    for name, fall_back in [("auto", False), ("cuda", True)]:
+        with pytest.raises(ValueError, match="cu126"):
+            choose_device(name, fall_back=fall_back)
+    with pytest.raises(ValueError, match="device must be"):
+        choose_device("gpu")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("offered", ["avx512_f", "avx512_bf16", "amx_bf16", "bf16"])
+def test_emulated_bfloat16_does_not_count(offered, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {offered: True}, raising=False)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert native_bfloat16(torch.device("cpu")) == (offered != "avx512_f")
+
+
 @pytest.mark.gpu
 def test_predict_on_a_gpu(tmp_path):
     model, paths = spdlib.load_model(STORED), list(write_images(tmp_path).rglob("*.png"))
@@ -67,9 +164,12 @@ def test_predict_on_a_gpu(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format 3.*upgrade spdlib"),
+        ({"format_version": 99}, "format 99.*upgrade spdlib"),
         ({"head": "trap.py:Head"}, "if you trust its code"),
         ({"backbone": "local-dir:./."}, "unknown backbone"),
+        ({"backbone": "hf-hub:lab/model"}, "unknown backbone"),
+        ({"timm_options": {"pretrained": True}}, "may only describe the network"),
+        ({"timm_options": {"checkpoint_path": "trap.py"}}, "may only describe the network"),
         ({"backbone": "test_resnet.no_such_tag"}, "no_such_tag"),
         ({"backbone": "vit_gigantic_patch14_224"}, "does not fit the weights"),
         ({"dim": 2**20}, "does not fit the weights"),

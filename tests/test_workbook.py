@@ -13,7 +13,8 @@ import pandas as pd
 import pytest
 from tiny_runs import result_of, write_images
 
-from spdlib import cli, scaffold
+from spdlib import cli
+from spdlib.cli import workbook
 
 ROOT = Path(__file__).resolve().parents[1]
 NAMES = {"a_red": r"=1+1 $\frac$", "b_green": "_crème 100%", "c_blue": "<b>x $y^$"}
@@ -44,12 +45,12 @@ def test_init_writes_the_workbook_and_overwrites_nothing(tmp_path, capsys):
 
 
 def test_init_says_how_to_get_a_missing_extra(tmp_path, capsys, monkeypatch):
-    scaffold.init(tmp_path)
+    workbook.init(tmp_path)
     assert "pip install" not in capsys.readouterr().out
-    installed = scaffold.metadata.distributions
+    installed = workbook.metadata.distributions
     without = lambda name: [] if name == "papermill" else installed(name=name)  # noqa: E731
-    monkeypatch.setattr(scaffold.metadata, "distributions", without)
-    scaffold.init(tmp_path)
+    monkeypatch.setattr(workbook.metadata, "distributions", without)
+    workbook.init(tmp_path)
     assert 'pip install "spdlib[workbook]"' in capsys.readouterr().out
 
 
@@ -58,7 +59,7 @@ def test_the_interpreters_path_stays_text(tmp_path, monkeypatch):
     python.write_text('#!/bin/sh\necho "ran $2"\n')
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
-    scaffold.init(tmp_path / "workbook")
+    workbook.init(tmp_path / "workbook")
     assert make(tmp_path / "workbook", "plan").stdout == "ran spdlib.grid\n"
 
 
@@ -72,7 +73,7 @@ def test_compare_keeps_names_as_text_and_scores_one_model_on_the_test_images(tmp
     (green / "0.png").rename(blue / "x.png")
     (blue / "0.png").rename(red / "x.png")
     (data / "train" / NAMES["a_red"] / "notes.txt").touch()
-    scaffold.init(folder)
+    workbook.init(folder)
     before = set(folder.iterdir())
     settings = "pretrained=false image_size=64 fine_tune=true fine_tune_epochs=1"
     variables = ["HEADS=bcnn", "SEEDS=2", "DIM=8", "BACKBONES=test_resnet", f"SET={settings}"]

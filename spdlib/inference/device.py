@@ -19,6 +19,8 @@ def choose_device(name: str = "auto", *, fall_back: bool = False) -> torch.devic
     A GPU that torch can't use is an error, because training would take days without it. With
     `fall_back`, "auto" warns of it and gives the CPU.
     """
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
     # Slurm and the grid hand out GPUs through this variable, by index or by UUID.
     given = re.match(r"\d|GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     if name == "cpu" or (name == "auto" and not given and not torch.cuda.is_available()):
