@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spdlib.export import export_onnx
     from spdlib.heads import Pooling, create_head, list_heads, register_head
-    from spdlib.inference import embed, load_model, predict
+    from spdlib.inference import embed, load_model, predict, save_model
     from spdlib.model import create_model
     from spdlib.probe.classifier import ProbeClassifier
 
@@ -22,6 +22,7 @@ __all__ = [
     "load_model",
     "predict",
     "register_head",
+    "save_model",
 ]
 
 # Imported on first use: the heads need no timm, and the datasets and tables no torch.
@@ -32,6 +33,7 @@ _MODULES = {
     "export_onnx": "export",
     "load_model": "inference",
     "predict": "inference",
+    "save_model": "inference",
 }
 
 

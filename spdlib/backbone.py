@@ -155,7 +155,6 @@ def create_backbone(
     sources: Sequence[str] = ("last",),
     *,
     weights: str | os.PathLike | None = None,
-    late_norm: bool = True,
     **timm_options: Any,
 ) -> Backbone:
     """A timm network without its classifier, its final pooling or (ViTs aside) its final norm.
@@ -181,7 +180,7 @@ def create_backbone(
         "mean": _per_channel(config["mean"], options.get("in_chans", 3)),
         "std": _per_channel(config["std"], options.get("in_chans", 3)),
         "is_vit": "previous" not in outline(tag).sources,
-        "late_norm": late_norm,
+        "late_norm": True,
     }
     if weights:
         overlay["state_dict"] = _read_weights(Path(weights).expanduser(), spec)
@@ -221,7 +220,6 @@ class Outline(NamedTuple):
     sources: tuple[str, ...]
     #: Whether it also offers "attention", which weighs positions and is not pooled.
     has_attention: bool = False
-    late_norm: bool = False
 
 
 @cache

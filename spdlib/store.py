@@ -81,14 +81,16 @@ def read_spec(run_folder: str | Path) -> dict[str, Any]:
 
 
 def read_predictions(run_folder: Path) -> dict[str, np.ndarray]:
-    """For each scored image, its `labels`, its `top_classes` and their `top_probabilities`."""
-    return safetensors.numpy.load_file(run_folder / "predictions.safetensors")
+    """The test images' `labels`, `top_classes`, `top_probabilities` and `is_scored`."""
+    stored = safetensors.numpy.load_file(run_folder / "predictions.safetensors")
+    return {"is_scored": np.ones(len(stored["labels"]), bool)} | stored
 
 
 def read_hits(run_folder: Path) -> np.ndarray:
     """For each scored image, whether the run's first guess was right."""
     predictions = read_predictions(run_folder)
-    return predictions["top_classes"][:, 0] == predictions["labels"]
+    hits = predictions["top_classes"][:, 0] == predictions["labels"]
+    return hits[predictions["is_scored"]]
 
 
 def read_weights(run_folder: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tiny_runs import tiny_config, write_images
 
 import spdlib
-from spdlib.inference import familiar, predictions, save_model
+from spdlib.inference import familiar, predictions
 from spdlib.inference.device import choose_device, native_bfloat16
 from spdlib.training import train
 
@@ -113,23 +113,23 @@ def test_a_model_from_ones_own_loop_is_saved_as_it_is(tmp_path):
     options = {"dim": 6, "iterations": 2, "output_stride": 16, "sources": ["last", "previous"]}
     model = spdlib.create_model("test_resnet", "isice", 3, False, **options)
     model(torch.randn(4, 3, 64, 64))  # This moves the batch norms, and shows the size.
-    folder = save_model(torch.nn.DataParallel(model), tmp_path / "new", ["a", "b", "c"])
+    folder = spdlib.save_model(torch.nn.DataParallel(model), tmp_path / "new", ["a", "b", "c"])
     assert model.training
     loaded, images = spdlib.load_model(folder), torch.randn(2, 3, 64, 64)
     assert (loaded.classes, loaded.image_size) == (["a", "b", "c"], 64)
     torch.testing.assert_close(loaded(images), model.eval()(images))
-    again = spdlib.load_model(save_model(loaded, tmp_path / "again", loaded.classes))
+    again = spdlib.load_model(spdlib.save_model(loaded, tmp_path / "again", loaded.classes))
     torch.testing.assert_close(again(images), model(images))
 
     with pytest.raises(FileExistsError, match="not an empty folder"):
-        save_model(model, folder, ["a", "b", "c"])
+        spdlib.save_model(model, folder, ["a", "b", "c"])
     with pytest.raises(ValueError, match="list of 3 names"):
-        save_model(model, tmp_path / "no", ["a", "b"])
+        spdlib.save_model(model, tmp_path / "no", ["a", "b"])
     with pytest.raises(TypeError, match="from create_model"):
-        save_model(model.head, tmp_path / "no", ["a", "b", "c"])
+        spdlib.save_model(model.head, tmp_path / "no", ["a", "b", "c"])
     model.backbone.body.act1 = torch.nn.Sigmoid()
     with pytest.raises(ValueError, match="changed after create_model"):
-        save_model(model, tmp_path / "no", ["a", "b", "c"])
+        spdlib.save_model(model, tmp_path / "no", ["a", "b", "c"])
     assert not (tmp_path / "no").exists()
 
 

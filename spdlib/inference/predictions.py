@@ -51,7 +51,9 @@ def predict(model: TrainedModel, paths: Images) -> Predictions:
     rows = [torch.empty(0, len(model.classes))]
     for batch, maps in _features(model, paths):
         files += [image if isinstance(image, Path) else None for image in batch]
-        rows.append(model.classifier(_pooled(model, maps)).float().softmax(1).cpu())
+        rows.append(
+            model.forward_head(select(maps, model.backbone.sources)).float().softmax(1).cpu()
+        )
         if model.training_images:
             unfamiliar += is_unfamiliar(summarise(maps), model.training_images)
     probabilities = torch.cat(rows)
@@ -68,7 +70,7 @@ def embed(model: TrainedModel, paths: Images) -> Tensor:
     images = list(each_image(paths))  # Vectors are long, so they go straight to their places.
     vectors, start = torch.empty(len(images), model.head.out_features), 0
     for batch, maps in _features(model, images):
-        vectors[start : start + len(batch)] = _pooled(model, maps)
+        vectors[start : start + len(batch)] = model.head(select(maps, model.backbone.sources))
         start += len(batch)
     return vectors
 
@@ -111,10 +113,6 @@ def _features(model: TrainedModel, images: Images) -> Iterator[tuple[tuple, dict
             pixels = torch.stack(list(pool.map(preprocessing.pixels, batch)))
             pixels = pixels.to(weight.device, memory_format=torch.channels_last)
             yield batch, model.backbone.maps(preprocessing.normalise(pixels).to(weight.dtype))
-
-
-def _pooled(model: TrainedModel, maps: dict[str, Tensor]) -> Tensor:
-    return model.head(select(maps, model.backbone.sources)).to(model.classifier.weight.dtype)
 
 
 def _check_model(model: Any, function: str) -> None:

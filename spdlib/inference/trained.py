@@ -16,7 +16,7 @@ from spdlib import store
 from spdlib.backbone import rebuild_backbone
 from spdlib.heads import head_class, head_settings, list_heads
 from spdlib.images.views import AnyImage, Preprocessing
-from spdlib.model import Model, build_head
+from spdlib.model import Model, backbone_sources, build_head
 
 #: The most that a model.json may ask for. Other sizes must match the weights beside it.
 LIMITS = {"image_size": 2048, "iterations": 1000, "degree": 100}
@@ -27,7 +27,7 @@ class TrainedModel(Model):
     """A run's model, which also knows its `classes` and how to `preprocess` an image."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        backbone = rebuild_backbone(spec, head_class(spec["head"]).layers, spec["sources"])
+        backbone = rebuild_backbone(spec, head_class(spec["head"]).layers, backbone_sources(spec))
         super().__init__(backbone, build_head(spec, backbone.channels), len(spec["classes"]))
         self.spec = spec
         self.classes: list[str] = spec["classes"]
@@ -126,9 +126,8 @@ def check_spec(spec: Mapping[str, Any]) -> None:
 
 def _describe(model: Any, classes: Sequence[str], image_size: int | None) -> dict[str, Any]:
     """The model.json of a model that no run has trained."""
-    count = getattr(model.classifier, "out_features", 0)
-    if isinstance(classes, str) or len(classes) != count:
-        raise ValueError(f"classes must be a list of {count} names, one for each logit")
+    if isinstance(classes, str) or len(classes) != model.num_classes:
+        raise ValueError(f"classes must be a list of {model.num_classes} names, one for each logit")
     backbone = model.backbone
     height, width = backbone.last_size or [backbone.spec["image_size"]] * 2
     if image_size is None and height != width:
