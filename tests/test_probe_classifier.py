@@ -1,6 +1,9 @@
 """`spdlib.ProbeClassifier` as scikit-learn's users meet it."""
 
 import pickle
+import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,3 +82,9 @@ def test_bad_tokens_are_named(change, message):
     tokens, labels = sequences(8)
     with pytest.raises(ValueError, match=message):
         ProbeClassifier().fit(change(tokens), labels)
+
+
+def test_the_example_classifies_text_from_distilberts_tokens(capsys):
+    runpy.run_path(Path(__file__).parents[1] / "examples/text_tokens.py")
+    accuracies = re.findall(r"([\d.]+)% ±", capsys.readouterr().out)
+    assert len(accuracies) == 2 and min(map(float, accuracies)) > 50  # Chance is about 20.

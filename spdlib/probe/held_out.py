@@ -101,6 +101,27 @@ def join_bursts(means: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
     return torch.tensor([joined[image] for image in range(len(groups))])
 
 
+def bursts_flatter(means: Tensor, labels: Tensor, groups: Tensor, joined: Tensor) -> bool:
+    """Whether `joined`, which is `join_bursts` of the rest, found bursts that would raise a score.
+
+    It also joins some images that are merely alike. Leaving those out of a fit does no harm, but
+    leaving them out of a test would keep only its hard images. Real bursts show in the odds that
+    an image's nearest neighbour has its label: they fall by half once its burst is set aside.
+    """
+    unit = normalize(means)
+
+    def odds(numbers: Tensor) -> float:
+        hits = 0
+        for rows in torch.arange(len(unit)).split(256):
+            likeness = (unit[rows] @ unit.T).masked_fill_(
+                numbers[rows, None] == numbers, -torch.inf
+            )
+            hits += int((labels[likeness.argmax(1)] == labels[rows]).sum())
+        return (hits + 2) / (len(unit) - hits + 2)
+
+    return odds(joined) < odds(groups) / 2
+
+
 def shows_a_known_scene(means: Tensor, known: Tensor, labels: Tensor) -> Tensor:
     """Which of the images with these `means` are shots of a scene of the `known` images: (N,).
 

@@ -13,7 +13,7 @@ from spdlib.model import Branch, JoinedHead
 PCA_POSITIONS = 2**15
 STARTING_IMAGES = 128
 #: How much each source counts in the joined vector's square length, beside the others.
-SHARES = {"last": 1.0, "previous": 1.0, "token": 1.0}
+SHARES = {"last": 1.0, "previous": 1.0, "token": 0.25}
 
 
 @runtime_checkable

@@ -17,7 +17,13 @@ from spdlib.heads import head_class, head_source
 from spdlib.images.views import probe_min_side, view_of
 from spdlib.inference.familiar import remember, summarise
 from spdlib.model import Model, backbone_sources, build_head
-from spdlib.probe.held_out import SAMPLE_SIZE, HeldOut, join_bursts, shows_a_known_scene
+from spdlib.probe.held_out import (
+    SAMPLE_SIZE,
+    HeldOut,
+    bursts_flatter,
+    join_bursts,
+    shows_a_known_scene,
+)
 from spdlib.training import limits, progress
 from spdlib.training.batches import Feed, Images, scoring_batches
 from spdlib.training.config import MACHINE, NUMERICS_VERSION, SELECTION, RunConfig
@@ -141,11 +147,12 @@ class Run:
         """Which test images count. In a split that we drew, a training scene's shots do not."""
         if self._shares_with:
             return self._shares_with.is_scored
-        train, test = self.dataset.train, self.dataset.test
-        if not (getattr(self.dataset, "is_drawn", False) and test):
-            return torch.ones(len(test), dtype=torch.bool)
-        known = self._means(train), torch.tensor(train.labels)
-        return ~shows_a_known_scene(self._means(test), *known)
+        dataset = self.dataset
+        if getattr(dataset, "is_drawn", False) and dataset.test:
+            train = self._means(dataset.train), torch.tensor(dataset.train.labels)
+            if bursts_flatter(*train, torch.tensor(image_groups(dataset)), self.groups):
+                return ~shows_a_known_scene(self._means(dataset.test), *train)
+        return torch.ones(len(dataset.test), dtype=torch.bool)
 
     # --- The probe ---
 
