@@ -50,39 +50,42 @@ summary = Summary()
 # Each backbone is frozen, its last stage is projected on its leading principal directions, and
 # the [probe](../docs/probe.md) solves for the classifier. So no learning rate and no seed can
 # favour a head. This shows what a head computes on fixed features. It can't confirm or refute a
-# published ranking, because in the papers the backbone adapts to the head for 100 epochs.
-# [Notebook 13](13_fine_tuning.ipynb) takes a step in that direction.
+# published ranking, because in the papers the backbone adapts to the head.
+# [Notebook 13](13_fine_tuning.ipynb) lets it adapt.
 #
 # Two heads answer on the same test images, so we take their difference image by image, with a 95%
 # interval. Datasets count equally, and shots of one scene count as one. The intervals aren't
 # widened for their number, so about one in twenty will exclude zero by luck.
 #
 # `quick` runs at the papers' width of 256, with ResNet-50 at their 448 pixels and other backbones
-# at 224. It needs about two minutes of one core for each thousand images and backbone, and keeps
-# its measurements in `<runs_dir>/cache/studies`. The demo only shows that the code runs, and the
-# profile `paper`, which freezes nothing, shows the demo.
+# at 224. It keeps its measurements in `<runs_dir>/cache/studies`. The demo only shows that the code
+# runs, and the profile `paper`, which freezes nothing, shows the demo.
 
 # %% jupyter={"source_hidden": true}
 # Set-up
-from functools import partial
+from functools import lru_cache, partial
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
 from IPython.display import display
-from torch.nn.functional import normalize, pad
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch.nn.functional import normalize
 
-from spdlib import create_head, reference
-from spdlib.benchmark.clock import race
-from spdlib.functional.triangle import symmetric_matrix, upper_triangle
+from spdlib import ProbeClassifier, create_head, reference
+from spdlib.functional.triangle import upper_triangle
 from spdlib.grid import Grid
-from spdlib.notebook.study import Study
+from spdlib.model import Model
+from spdlib.notebook.study import Study, best_rate
 from spdlib.notebook.summary import points
 from spdlib.notebook.teaching import check, head_matrix
 from spdlib.report import head_colour, literal, save_figure, save_table, use_style
 from spdlib.report.intervals import paired_difference
 from spdlib.report.names import backbone_label, dataset_label
+from spdlib.store import read_predictions
 
 use_style()
 torch.manual_seed(0)
@@ -100,24 +103,14 @@ studies = [
 # %% [markdown]
 # ## Every matrix head is a function of the eigenvalues
 #
-# Up to one factor for each image, and for DeepCOV a multiple of the identity, these heads keep the
-# eigenvectors of $A = \Sigma / \operatorname{tr} \Sigma$ and change each eigenvalue $a$. So one
-# decomposition for each image serves them all.
+# Up to one factor for each image, these heads keep the eigenvectors of
+# $A = \Sigma / \operatorname{tr} \Sigma$ and change each eigenvalue $a$. So one decomposition for
+# each image serves them all.
 
 
 # %%
 def covariance(a):
     return a
-
-
-def power(a, exponent=0.5):
-    """MPN-COV, with its ridge of 0.001 times the mean eigenvalue."""
-    return (a + 1e-3 * a.mean(-1, keepdim=True)) ** exponent
-
-
-def logarithm(a):
-    """DeepCOV, with the same ridge."""
-    return (a + 1e-3 * a.mean(-1, keepdim=True)).log()
 
 
 def newton_root(a, steps=5):
@@ -136,8 +129,13 @@ def newton_inverse(a, steps=7):
     return z**2
 
 
-def maxexp(a, exponent=150):
+def maxexp(a, exponent=155):
     return 1 - (1 - a) ** exponent
+
+
+def ridge_inverse(a, ridge):
+    """The inverse of A + εI, times ε."""
+    return ridge / (a + ridge)
 
 
 def exact_inverse(a):
@@ -148,93 +146,185 @@ def exact_inverse(a):
 x = torch.randn(16, 9, dtype=torch.float64)
 x = x / reference.covariance(x).trace().sqrt()
 for name, f in {
-    "mpn_cov": power,
-    "deepcov": logarithm,
     "isqrt_cov": newton_root,
     "precision": newton_inverse,
-    "maxexp": maxexp,
+    "maxexp": partial(maxexp, exponent=150),
 }.items():
     check(name, reference.matrix_function(reference.covariance(x), f), head_matrix(name, x), 1e-6)
 
 # %% [markdown]
+# ## An inverse that levels off is a flattening
+#
+# The probe centres the vectors, and a linear classifier doesn't mind their sign or length. So $f$
+# and $c_0 - c_1 f$ are nearly the same head. A covariance of few positions has no inverse, and the
+# usual remedy is a ridge $\varepsilon$. But
+#
+# $$\frac{\varepsilon}{a + \varepsilon} = 1 - \frac{a}{a + \varepsilon}.$$
+#
+# On the left is an inverse, whose entries give regularised partial correlations. On the right is
+# the covariance with its spectrum flattened, so that every eigenvalue well above $\varepsilon$
+# counts the same. We need not choose between those two readings, because they are one head. What we
+# can ask is how far towards the true inverse it pays to go.
+#
+# iSICE's truncated inverse is a function of the same kind. Its step is
+# $z_{k+1} = \tfrac32 z_k (1 - a z_k^2 / 3)$, from $z_0 = 1$. At $a = 0$ that gives
+# $z_k^2 = (9/4)^k$, so we divide that out and follow $w_k = z_k^2 / (9/4)^k$:
+#
+# $$w_{k+1} = w_k \left(1 - \tfrac13 (9/4)^k a\, w_k\right)^2.$$
+#
+# While $a$ is small, $w_k$ is near 1 and each step takes away $\tfrac23 (9/4)^k a$. The sum of
+# those is a geometric series:
+#
+# $$w_N \approx 1 - p\,a, \qquad p = \tfrac23 \sum_{k<N} (9/4)^k
+# = \tfrac{8}{15} \left((9/4)^N - 1\right).$$
+#
+# Seven steps give $p \approx 155$. So $1 - w_7$ leaves 0 with a slope of 155, and levels off
+# near 1. So does MaxExp, $1 - (1 - a)^{155}$, which inverts nothing, and so does the flattening
+# with the ridge $\varepsilon = 1/155$. The three differ only in how they turn the corner.
+
+# %%
+a = torch.zeros((), dtype=torch.float64, requires_grad=True)
+(slope,) = torch.autograd.grad(1 - newton_inverse(a) / 2.25**7, a)
+check("the slope at 0", slope, torch.tensor(8 / 15 * (2.25**7 - 1), dtype=torch.float64), 1e-12)
+print(f"p = {slope:.1f}")
+
+# %% jupyter={"source_hidden": true}
+# Figure: the heads as functions of the eigenvalues
+CURVES = {
+    "Covariance": (covariance, "black"),
+    "iSQRT-COV": (newton_root, head_colour("isqrt_cov")),
+    "Ridge inverse, ε = 1/155": (partial(ridge_inverse, ridge=1 / 155), head_colour("sice")),
+    "MaxExp, p = 155": (maxexp, head_colour("precision")),
+    "iSICE's start": (newton_inverse, head_colour("isice")),
+}
+
+
+def draw_functions(ax):
+    a = torch.logspace(-4, 0, 200, dtype=torch.float64)
+    for label, (f, colour) in CURVES.items():
+        at_zero = f(a.new_zeros(()))
+        scaled = (f(a) - at_zero) / (f(a)[-1] - at_zero)
+        ax.semilogx(a, scaled, color=colour, label=label, lw=2.6 if f is newton_inverse else 1.3)
+    ax.set(xlabel="eigenvalue a of Σ / tr Σ", ylabel="f(a), scaled to run from 0 to 1")
+    ax.set_title("What each head does to an eigenvalue")
+    ax.legend(loc="upper left", fontsize=7.5)
+
+
+draw_functions(plt.subplots()[1])
+
+# %% [markdown]
 # ## The measurements
 #
-# Each of these functions pools some of a study's images, and `probe` scores one of them.
+# Each of the second-order rows pools some of a study's images, and `probe` scores it.
 
 
 # %%
+@lru_cache(maxsize=1)
+@torch.no_grad()
+def projected(study):
+    """The last stage on the probe's principal directions: (images, d, positions)."""
+    projection = study.run.probe.head_.branches["last"].projection.cpu()
+    return torch.cat([projection(x.float()).flatten(2) for x in study.features().split(16)])
+
+
+@lru_cache(maxsize=1)
+def spectra(study):
+    """Each A's eigenvalues and eigenvectors. n positions span n − 1 directions, so only those."""
+    rank = min(study.dim, projected(study).shape[2] - 1)
+    values, vectors = [], []
+    for x in projected(study).split(16):
+        x = x.double() - x.mean(2, keepdim=True, dtype=torch.float64)
+        x = x / x.norm(dim=(1, 2), keepdim=True)
+        a, v = torch.linalg.eigh(x.mT @ x)  # This has the same eigenvalues as A = xxᵀ.
+        values.append(a[:, -rank:].clamp_min(0))
+        vectors.append(normalize(x @ v[..., -rank:], dim=1).float())
+    return torch.cat(values), torch.cat(vectors)
+
+
 def spectral(study, images, f):
-    """The triangles of f(Σ/tr Σ) for some of a study's images, from the stored eigenvectors."""
-    a, u = (part[images] for part in study.spectra)
-    values = f(pad(a, (study.dim - a.shape[1], 0)))
-    floor = values[:, :1]  # It is f(0) if Σ is singular. The eigenvectors of 0 aren't stored.
-    matrices = u * (values[:, -a.shape[1] :] - floor).float()[:, None] @ u.mT
-    matrices.diagonal(dim1=1, dim2=2).add_(floor.float())
+    """The triangles of f(A). Its other eigenvalues are f(0), which we add on the diagonal."""
+    a, u = (part[images] for part in spectra(study))
+    at_zero = f(a.new_zeros(())).item()
+    matrices = u * (f(a) - at_zero).float()[:, None] @ u.mT
+    matrices.diagonal(dim1=1, dim2=2).add_(at_zero)
     return upper_triangle(matrices)
 
 
 def of_head(study, images, name, width=None, **options):
     """The output of one of the library's heads, on the first `width` principal directions."""
-    x = study.projected[images, :width]
+    x = projected(study)[images, :width]
     return create_head(name, x.shape[1], dim=None, **options)(x)
-
-
-def start(study, images):
-    """The matrices from which iSICE's steps start."""
-    return symmetric_matrix(spectral(study, images, newton_inverse))
-
-
-def rescaled(study, images, by):
-    """iSICE's start under one of the three last divisions that its authors have used."""
-    s = start(study, images)
-    trace = s.diagonal(dim1=1, dim2=2).sum(1)
-    variance = study.projected[images].var(2, correction=0).sum(1)
-    divisors = {"root_trace": trace.sqrt(), "trace": trace, "covariance": variance}
-    return upper_triangle(s) / divisors[by][:, None]
 
 
 def thresholded(study, images, zeros):
     """iSICE's start, with the smallest share `zeros` of the entries off the diagonal set to 0."""
-    s = start(study, images)
-    off = upper_triangle(s.triu(1)).abs()
-    cut = np.quantile(off[:, off.any(0)].numpy(), zeros, axis=1, keepdims=True)
-    diagonal = upper_triangle(torch.eye(study.dim)[None]).bool()
-    return upper_triangle(s) * (diagonal | (off > torch.from_numpy(cut)))
+    start = spectral(study, images, newton_inverse)
+    diagonal = upper_triangle(torch.eye(study.dim)[None])[0].bool()
+    cut = np.quantile(start[:, ~diagonal].abs().numpy(), zeros, axis=1, keepdims=True)
+    return start * (diagonal | (start.abs() > torch.from_numpy(cut)))
 
 
-def partial_correlations(study, images, exact_at=None):
-    """−Ω_ij/√(Ω_ii Ω_jj), with iSICE's start for Ω, or the true inverse at the width `exact_at`."""
-    if exact_at:
-        x = study.projected[images, :exact_at].double()
-        omega = torch.linalg.pinv(reference.covariance(x), hermitian=True).float()
-    else:
-        omega = start(study, images)
+def true_inverse(study, images, width, correlations=False):
+    """Ω = Σ⁻¹ for the first `width` principal directions, or −Ω_ij/√(Ω_ii Ω_jj)."""
+    sigma = reference.covariance(projected(study)[images, :width].double())
+    omega = torch.linalg.pinv(sigma, hermitian=True).float()
     scale = omega.diagonal(dim1=1, dim2=2).rsqrt()
-    return upper_triangle(-omega * scale[:, None] * scale[:, :, None])
-
-
-def true_inverse(study, images, width):
-    """The inverse of the covariance of the first `width` principal directions."""
-    sigma = reference.covariance(study.projected[images, :width].double())
-    return upper_triangle(torch.linalg.pinv(sigma, hermitian=True)).float()
-
-
-def average(study, images):
-    """GAP, on all of the backbone's channels."""
-    return study.means[images]
+    return upper_triangle(-omega * scale[:, None] * scale[:, :, None] if correlations else omega)
 
 
 @torch.no_grad()
-def probe(study, pool, unit_length=True, token=False):
+def probe(study, pool, shuffled=False):
     """Pool every image, fit the probe on the training images, and classify the test images."""
-    count = len(study.train_labels) + len(study.test_labels)
-    parts = [torch.cat([pool(study, slice(i, i + 16)) for i in range(0, count, 16)])]
-    length = parts[0].norm(dim=1).mean()
-    if token:
-        parts.append(study.features("token").flatten(1).float())
-    if unit_length:
-        parts = [part.div_(part.norm(dim=1, keepdim=True)) for part in parts]
-    return study.score(*parts) | {"length": length}
+    vectors = torch.cat([pool(study, some) for some in torch.arange(len(study.labels)).split(16)])
+    labels = study.labels[study.train]
+    if shuffled:
+        labels = np.random.default_rng(0).permutation(labels.numpy())
+    fitted = ProbeClassifier("gap").fit(vectors[study.train], labels, study.groups["train"])
+    return {
+        "guesses": fitted.predict(vectors[study.test]),
+        "held_out_loss": fitted.held_out_.loss,
+        "zeros": (vectors == 0).float().mean(),
+    }
+
+
+# %% [markdown]
+# The first-order rivals see all of the backbone's channels. The linear script is what most people
+# would write. The head `attentive` learns which positions to average, so it takes gradient steps:
+# a held-out fifth chooses its rate, and it is then trained again on all the training images.
+
+
+# %%
+def probe_run(study, head, sources):
+    """An ordinary probe run, which can also join the class token to a head's vectors."""
+    run = study.run.variant(head=head, sources=sources, dim=study.dim if head == "isice" else None)
+    return {"guesses": read_predictions(run.fit())["top_classes"][:, 0]}
+
+
+def linear_script(study):
+    """Logistic regression on the backbone's usual summary: its class token, or else its mean."""
+    x = study.features("token" if "token" in study.sources else "last").float().mean((2, 3))
+    script = make_pipeline(StandardScaler(), LogisticRegressionCV(max_iter=1000))
+    return {"guesses": script.fit(x[study.train], study.labels[study.train]).predict(x[study.test])}
+
+
+def attentive(study, epochs):
+    features = study.features().to(study.run.machine.device)
+    train, held_out = study.hold_out(seed=0)
+    recipe = {"epochs": epochs, "schedule": "cosine", "warmup_epochs": epochs // 5}
+    recipe |= {"freeze_backbone": True, "label_smoothing": 0.1}
+    recipe |= {"weight_decay": 0.05, "classifier_weight_decay": 0.05}
+
+    def trained(rate, images):
+        torch.manual_seed(0)
+        pooling = create_head("attentive", features.shape[1])
+        model = Model(torch.nn.Identity(), pooling, study.classes)
+        list(study.descend(model, features, images, learning_rate=rate, **recipe))
+        return study.judge(model, features, held_out)
+
+    rate = 0.01
+    if epochs > 1:
+        rate, _ = best_rate(lambda rate: trained(rate, train)["held_out_loss"], rate)
+    return {"guesses": trained(rate, study.train)["guesses"], "rate": rate}
 
 
 # %% jupyter={"source_hidden": true}
@@ -242,28 +332,22 @@ def probe(study, pool, unit_length=True, token=False):
 @torch.no_grad()
 def look(study):
     """What the matrices of 32 evenly spaced training images are like. No label is used."""
-    images = torch.linspace(0, len(study.train_labels) - 1, 32).long()
-    x, a = study.projected[images], study.spectra[0][images]
-    isice, control = (of_head(study, images, "isice", iterations=n) for n in (5, 0))
-    large = of_head(study, images, "isice", step_size=20.0, sparsity=0.1)
+    images = torch.linspace(0, len(study.train) - 1, 32).long()
+    a = spectra(study)[0][images]
+    isice, start = (of_head(study, images, "isice", iterations=n) for n in (5, 0))
 
     def likeness(f):
         """The cosine between iSICE's vectors and f's, each at unit length and then centred."""
         pair = [normalize(v) - normalize(v).mean(0) for v in (isice, spectral(study, images, f))]
         return torch.cosine_similarity(*pair).mean()
 
-    def moved(output):
-        return ((output - control).norm(dim=1) / control.norm(dim=1)).mean()
-
-    narrow = [of_head(study, images, "sice", 32, sparsity=value) for value in (0.01, 0.1)]
     return {
-        "positions": x.shape[2],
-        "eigenvalues": a,
+        "positions": projected(study).shape[2],
         "inverted": ((a * newton_inverse(a) - 1).abs() < 0.1).sum(1).double().mean(),
-        "likeness": [likeness(f) for f in (maxexp, newton_root, covariance, exact_inverse)],
-        "moved": [moved(isice), moved(large)],
-        "zeros": [(output == 0).double().mean() for output in (isice, large, *narrow)],
-        "test_groups": study.test_groups(),
+        "like_maxexp": likeness(maxexp),
+        "like_ridge": likeness(partial(ridge_inverse, ridge=1 / 155)),
+        "like_inverse": likeness(exact_inverse),
+        "moved": ((isice - start).norm(dim=1) / start.norm(dim=1)).mean(),
     }
 
 
@@ -274,48 +358,49 @@ def look(study):
 
 
 # %%
+def pooled(pool, **options):
+    return partial(probe, pool=partial(pool, **options))
+
+
 def function(f, **options):
-    return {"pool": partial(spectral, f=partial(f, **options))}
-
-
-def head(name, **options):
-    return {"pool": partial(of_head, name=name, **options)}
+    return pooled(spectral, f=partial(f, **options))
 
 
 NARROW = 8 if profile == "demo" else 32
-DIVISIONS = {"÷ √tr S": "root_trace", "÷ tr S": "trace", "÷ tr Σ": "covariance"}
-STEPS = [1, 3, 5, 6, 7, 8, 10, 12, 15]
+RIDGES = {f"ridge {ridge:g}": ridge for ridge in (1, 0.1, 0.03, 0.01, 0.003, 1e-3, 1e-4, 1e-5)}
 ROWS = {
-    "GAP": {"pool": average},
+    "linear script": linear_script,
+    "GAP": partial(probe_run, head="gap", sources=["last"]),
+    "GeM": partial(probe_run, head="gem", sources=["last"]),
+    "attentive": partial(attentive, epochs=1 if profile == "demo" else 30),
     "covariance": function(covariance),
     "iSQRT-COV": function(newton_root),
-    "MPN-COV": function(power),
-    "DeepCOV": function(logarithm),
-    **{f"MaxExp {p}": function(maxexp, exponent=p) for p in (30, 150, 600)},
-    **{f"inverse {n}": function(newton_inverse, steps=n) for n in STEPS},
-    "exact inverse": function(exact_inverse),
-    "partial correlations": {"pool": partial_correlations},
-    "iSICE": head("isice"),
-    "large steps": head("isice", step_size=20.0, sparsity=0.1),
-    **{f"{z:.0%} zeros": {"pool": partial(thresholded, zeros=z)} for z in (0.5, 0.9, 1.0)},
-    **{
-        name: {"pool": partial(rescaled, by=by), "unit_length": False}
-        for name, by in DIVISIONS.items()
-    },
-    "narrow iSICE": head("isice", width=NARROW),
-    "narrow iSQRT-COV": head("isqrt_cov", width=NARROW),
-    "narrow inverse": {"pool": partial(true_inverse, width=NARROW)},
-    "narrow partial correlations": {"pool": partial(partial_correlations, exact_at=NARROW)},
-    **{f"narrow SICE {v}": head("sice", width=NARROW, sparsity=v) for v in (0.01, 0.1)},
+    "MaxExp": function(maxexp),
+    **{name: function(ridge_inverse, ridge=ridge) for name, ridge in RIDGES.items()},
+    **{f"inverse {n}": function(newton_inverse, steps=n) for n in (7, 12)},
+    "pseudo-inverse": function(exact_inverse),
+    "iSICE": pooled(of_head, name="isice"),
+    "shuffled labels": partial(function(newton_inverse), shuffled=True),
+    "large steps": pooled(of_head, name="isice", step_size=20.0, sparsity=0.1),
+    **{f"{z:.0%} zeros": pooled(thresholded, zeros=z) for z in (0.5, 0.9, 1.0)},
+    "narrow iSICE": pooled(of_head, name="isice", width=NARROW),
+    "narrow inverse": pooled(true_inverse, width=NARROW),
+    "narrow partial correlations": pooled(true_inverse, width=NARROW, correlations=True),
+    "narrow SICE": pooled(of_head, name="sice", width=NARROW, sparsity=0.1),
 }
-WITH_TOKEN = {f"{name} + token": ROWS[name] | {"token": True} for name in ("GAP", "iSICE")}
+TOKEN_ROWS = {
+    "class token": partial(probe_run, head="gap", sources=["token"]),
+    "GAP + token": partial(probe_run, head="gap", sources=["last", "token"]),
+    "iSICE + token": partial(probe_run, head="isice", sources=["last", "token"]),
+}
 
+# %%
 results, facts = {}, {}
 for study in studies:
-    rows = ROWS | (WITH_TOKEN if "token" in study.sources else {})
+    rows = ROWS | (TOKEN_ROWS if "token" in study.sources else {})
+    results[study] = {name: study.stored(measure) for name, measure in rows.items()}
     facts[study] = study.stored(look)
-    results[study] = {name: study.stored(probe, **row) for name, row in rows.items()}
-    study.release()
+    vars(study.run).pop("probe", None)  # It is large, and no longer needed.
 
 # %% jupyter={"source_hidden": true}
 # The functions that pair the rows and put their differences in words
@@ -330,23 +415,38 @@ SETTING = "The probe on frozen backbones: " + "; ".join(
 NOTES = [f"{SETTING}.", *(study.describe() for study in samples)]
 if profile == "demo":
     NOTES.append("The demo's patches and width say nothing about real tasks.")
+POINTS = "Points of top-1 accuracy, mean over the datasets, with 95% intervals."
+
+
+def show(table, name, caption, *notes, heads=()):
+    words = {"caption": caption, "notes": [*notes, *NOTES], "heads": heads}
+    display(save_table(table, f"{NAME}_{name}", profile, figures_dir, **words))
 
 
 def hits(study, row):
     """Whether a row was right on each test image. A function may name the row for each study."""
     name = row(study) if callable(row) else row
-    return results[study][name]["guesses"] == study.test_labels.numpy()
+    return results[study][name]["guesses"] == study.labels[study.test].numpy()
 
 
 def difference(some, row, baseline):
     """`row` − `baseline` over some studies, each of which counts the same."""
-    sizes = [len(study.test_labels) for study in some]
+    sizes = [len(study.test) for study in some]
     starts = np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
     return paired_difference(
         *(np.concatenate([hits(study, name) for study in some]) for name in (row, baseline)),
         weights=np.repeat(1 / np.array(sizes), sizes),
-        groups=np.concatenate([facts[study]["test_groups"] for study in some]) + starts,
+        groups=np.concatenate([study.groups["test"] for study in some]) + starts,
     )
+
+
+def differences(contrasts):
+    """A table of `contrasts`, label -> (row, baseline), with a column for each backbone."""
+    table = {
+        backbone: {label: points(difference(some, *rows)) for label, rows in contrasts.items()}
+        for backbone, some in by_backbone.items()
+    }
+    return pd.DataFrame(table).rename_axis("Difference")
 
 
 def in_words(row, baseline):
@@ -358,51 +458,52 @@ def in_words(row, baseline):
     return "; ".join(f"{word} on {' and '.join(names)}" for word, names in verdicts.items())
 
 
-def compare(name, caption, contrasts, *notes):
-    """Show and save `contrasts`, label -> (row, baseline), with a column for each backbone."""
-    table = {
-        backbone: {label: points(difference(some, *rows)) for label, rows in contrasts.items()}
-        for backbone, some in by_backbone.items()
-    }
-    caption += " Points of top-1 accuracy, mean over the datasets, with 95% intervals."
-    table = pd.DataFrame(table).rename_axis("Difference")
-    words = {"caption": caption, "notes": [*notes, *NOTES]}
-    display(save_table(table, f"{NAME}_{name}", profile, figures_dir, **words))
-
-
 def span(values, form):
     """The least and the greatest of `values`."""
     return " to ".join(dict.fromkeys(format(v, form) for v in (min(values), max(values))))
 
 
-def fact(name, index=()):
-    return [facts[study][name][index] for study in studies]
+def fact(name, form, some=studies):
+    return span([facts[study][name] for study in some], form)
 
 
 # %% [markdown]
-# ## 1. Does second order help?
+# ## 1. Does second order beat the best first order?
 #
-# First order is GAP on all of the backbone's channels. A transformer's class token is its usual
-# summary, so where there is one, both sides get it too. Neither side gets an earlier stage.
-
+# iSICE gets a transformer's class token, as it does in any probe run. Its rival is whichever
+# first-order row scored highest on the test images. That choice flatters the rival, so a gain over
+# it is a cautious one. Here all positions count the same; [notebook 16](16_weights.ipynb) weighs
+# them.
 
 # %%
-def with_token(row):
-    return lambda study: f"{row} + token" if "token" in study.sources else row
+FIRST_ORDER = ["linear script", "GAP", "GeM", "attentive", "class token", "GAP + token"]
 
 
-question, orders = "Does second order help?", (with_token("iSICE"), with_token("GAP"))
-gains = {study: difference([study], *orders) for study in studies}
-contrasts = {
-    "iSICE − GAP, with any class token": orders,
-    "iSICE − GAP, without it": ("iSICE", "GAP"),
-    "iSQRT-COV − GAP, without it": ("iSQRT-COV", "GAP"),
-    "Plain covariance − GAP, without it": ("covariance", "GAP"),
-}
-compare("order", "Second order against first order.", contrasts)
-summary.say(
-    question, "First order is GAP. Where a backbone has a class token, both sides get it too."
+def second_order(study):
+    return "iSICE + token" if "token" in study.sources else "iSICE"
+
+
+def best_first_order(study):
+    rivals = [row for row in FIRST_ORDER if row in results[study]]
+    return max(rivals, key=lambda row: hits(study, row).mean())
+
+
+gains = {study: difference([study], second_order, best_first_order) for study in studies}
+table = pd.DataFrame(
+    {
+        "Backbone": name,
+        "Dataset": dataset_label(study.dataset),
+        "iSICE": f"{100 * hits(study, second_order).mean():.1f}",
+        "Best first order": best_first_order(study),
+        "Its top-1": f"{100 * hits(study, best_first_order).mean():.1f}",
+        "Difference": points(gains[study]),
+    }
+    for name, some in by_backbone.items()
+    for study in some
 )
+caption = "Top-1 accuracy (%) of iSICE and of the best first-order row, with 95% intervals."
+offered = f"The rivals are: {', '.join(FIRST_ORDER)}. iSICE gets any class token."
+show(table, "order", caption, offered, "The best is picked on the test images, which flatters it.")
 for sample in samples:
     words = [
         f"{gains[study].mean:+z.1f} points on {name} ({gains[study].verdict})"
@@ -410,247 +511,144 @@ for sample in samples:
         for study in some
         if study.dataset == sample.dataset
     ]
-    label = dataset_label(sample.dataset)
-    summary.say(question, f"On {label}, iSICE against first order is {', '.join(words)}.")
+    summary.say(
+        "Does second order beat the best first order?",
+        f"On {dataset_label(sample.dataset)}, iSICE against it is {', '.join(words)}.",
+    )
 
 # %% [markdown]
-# ## 2. A partial correlation, or a flatter spectrum?
+# ## 2. How far towards the inverse does it pay to go?
 #
-# The probe centres the vectors, and a linear classifier doesn't mind their sign or length. So
-# $f$ and $c_0 - c_1 f$ are nearly the same head, and we draw each function scaled to run from 0 at
-# $a = 0$ to 1 at $a = 0.3$. Drawn like that, the truncated inverse is a curve that rises and levels
-# off: it gives all the large eigenvalues the same weight. The true inverse has no value at 0, and
-# gives its largest weights to the least eigenvalues.
+# The ridge sweeps the whole way. A large one is nearly linear in $a$, so it gives the plain
+# covariance with its sign turned. A small one inverts all but the least eigenvalues. The "tuned"
+# ridge is the one with the least loss on held-out training images.
 
-# %% jupyter={"source_hidden": true}
-# Figure: the heads as functions of the eigenvalues
-CURVES = {
-    "Covariance": (covariance, "black"),
-    "iSQRT-COV": (newton_root, head_colour("isqrt_cov")),
-    "MPN-COV": (power, head_colour("mpn_cov")),
-    "DeepCOV": (logarithm, head_colour("deepcov")),
-    "MaxExp": (maxexp, head_colour("precision")),
-    "iSICE's start": (newton_inverse, head_colour("isice")),
-}
-
-
-def draw_functions(ax):
-    a = torch.logspace(-5, np.log10(0.3), 200, dtype=torch.float64)
-    for label, (f, colour) in CURVES.items():
-        if f in (power, logarithm):  # Their ridge is a share of the mean eigenvalue, 1/d.
-            ridged = pad(a, (1, 0)) + 1e-3 / studies[0].dim
-            values = ridged.sqrt() if f is power else ridged.log()
-        else:
-            values = f(pad(a, (1, 0)))
-        scaled = (values[1:] - values[0]) / (values[-1] - values[0])
-        ax.semilogx(a, scaled, color=colour, label=label, lw=2.6 if f is newton_inverse else 1.3)
-    ax.set(xlabel="eigenvalue a of Σ / tr Σ", ylabel="f(a), scaled to run from 0 to 1")
-    ax.legend(loc="upper left", fontsize=7.5)
-
-
-fig, (left, right) = plt.subplots(1, 2, figsize=(9.4, 3.5), sharex=True)
-draw_functions(left)
-for name, some in by_backbone.items():
-    a = np.concatenate([facts[study]["eigenvalues"] for study in some])
-    bins, each = np.logspace(-5, 0, 41), np.full(a.size, 1 / len(a))
-    right.hist(a.ravel(), bins, weights=each, histtype="step", lw=1.5, label=literal(name))
-right.axvline(2.25**-7, color=head_colour("isice"), linestyle=":", label="where 7 steps level off")
-right.set(xlabel="eigenvalue a of Σ / tr Σ", ylabel="eigenvalues for each image")
-left.set_title("What each head does to an eigenvalue")
-right.set_title("Where the eigenvalues are")
-right.legend()
-save_figure(fig, f"{NAME}_functions", profile, figures_dir, note=f"d = {studies[0].dim}.")
-
-# %% [markdown]
-# That gives two tests. If iSICE works as a partial correlation, then coming nearer to the true
-# inverse should help. If it works by flattening, then MaxExp, which inverts nothing, should give
-# nearly the same vectors and the same accuracy.
-#
-# The number of Newton–Schulz steps sweeps the whole way. One step is nearly linear in $a$, so it is
-# the plain covariance with its sign turned. Many steps invert all but the eigenvalues that are 0.
-# A singular covariance has no inverse, so the sweep ends with the pseudo-inverse.
-
-# %% jupyter={"source_hidden": true}
-# Figure: from the plain covariance to the inverse
-SWEEP = ["covariance", *(f"inverse {n}" for n in STEPS), "exact inverse"]
-PLACES = [-1.5, *STEPS, 18]
-
-
-def draw_sweep(ax):
-    for index, (name, some) in enumerate(by_backbone.items()):
-        found = pd.DataFrame(vars(difference(some, row, "iSICE")) for row in SWEEP)
-        ax.plot(PLACES, found["mean"], "o-", color=f"C{index}", markersize=4, label=literal(name))
-        ax.fill_between(PLACES, found.low, found.high, color=f"C{index}", alpha=0.15, linewidth=0)
-    ax.axvline(7, color=head_colour("isice"), linestyle=":", label="iSICE's 7 steps")
-    ax.set_yscale("symlog", linthresh=5, linscale=1.5)
-    ticks = [t for t in (-50, -20, -10, -5, -2, 0, 2, 5, 10) if t >= ax.get_ylim()[0]]
-    ax.set_yticks([t for t in ticks if t <= ax.get_ylim()[1]])
-    ax.yaxis.set_major_formatter("{x:g}")
-    ax.set_xticks(PLACES, ["Σ", *STEPS, "pseudo-\ninverse"])
-    ax.set(xlabel="Newton–Schulz steps", ylabel="points against iSICE (log scale past 5)")
-    ax.legend(loc="lower left", fontsize=7.5, frameon=True)
-
-
-fig, ax = plt.subplots()
-draw_sweep(ax)
-ax.set_title("From the plain covariance to its inverse")
-note = "The probe; means over the datasets, with 95% intervals."
-save_figure(fig, f"{NAME}_truncation", profile, figures_dir, note=note)
 
 # %%
-question = "Is iSICE a partial correlation, or a flattening of the spectrum?"
-narrow_pair = ("narrow partial correlations", "narrow iSICE")
-contrasts = {f"{row} − iSICE": (row, "iSICE") for row in SWEEP}
-contrasts |= {
-    f"{row} − iSICE": (row, "iSICE")
-    for row in ("MaxExp 150", "iSQRT-COV", "MPN-COV", "DeepCOV", "partial correlations")
+def tuned_ridge(study):
+    return min(RIDGES, key=lambda row: results[study][row]["held_out_loss"])
+
+
+ROUTE = ["covariance", *RIDGES, "pseudo-inverse"]
+others = ["inverse 12", "MaxExp", "iSQRT-COV"]
+contrasts = {f"{row} − iSICE": (row, "iSICE") for row in ROUTE + others}
+contrasts["tuned ridge − iSICE"] = (tuned_ridge, "iSICE")
+for row in ("narrow inverse", "narrow partial correlations"):
+    contrasts[f"{row} − narrow iSICE"] = (row, "narrow iSICE")
+tuned = span([RIDGES[tuned_ridge(study)] for study in studies], "g")
+NARROW_NOTE = f'The "narrow" rows have d = {NARROW}, where the true inverse exists.'
+notes = [f"The tuned ridges are {tuned}.", '"inverse N" has N Newton–Schulz steps.', NARROW_NOTE]
+show(differences(contrasts), "inverse", f"From the covariance to its inverse. {POINTS}", *notes)
+
+FACTS = {
+    "Cosine with MaxExp, p = 155": ("like_maxexp", ".3f"),
+    "Cosine with the ridge inverse, ε = 1/155": ("like_ridge", ".3f"),
+    "Cosine with the pseudo-inverse": ("like_inverse", "z.2f"),
+    "Eigenvalues that are inverted to within 10%": ("inverted", ".0f"),
+    "How far the steps move the output": ("moved", ".2%"),
 }
-contrasts[f"true inverse − iSICE, both at d = {NARROW}"] = ("narrow inverse", "narrow iSICE")
-contrasts[f"true partial correlations − iSICE, both at d = {NARROW}"] = narrow_pair
-compare(
-    "truncation",
-    "Functions of the eigenvalues, against iSICE.",
-    contrasts,
-    '"inverse N" has N Newton–Schulz steps, and "exact inverse" is the pseudo-inverse.',
-    '"partial correlations" is iSICE\'s start, scaled to a unit diagonal.',
-)
+table = {
+    name: {label: fact(*how, some) for label, how in FACTS.items()}
+    for name, some in by_backbone.items()
+}
+caption = "iSICE's vectors, centred for the cosines. The ranges are over the datasets."
+show(pd.DataFrame(table).rename_axis("Measure"), "matrices", caption)
+
 for sentence in [
-    f"Once centred, iSICE's vectors have a cosine of {span(fact('likeness', 0), '.3f')} with "
-    f"MaxExp's, and of {span(fact('likeness', 3), 'z.2f')} with the pseudo-inverse's.",
-    f"Against iSICE, MaxExp is {in_words('MaxExp 150', 'iSICE')}.",
-    f"iSICE's start is within 10% of the inverse along {span(fact('inverted'), '.0f')} of the "
-    f"{studies[0].dim} eigenvectors.",
-    f"With 12 Newton–Schulz steps in the place of 7 it is {in_words('inverse 12', 'iSICE')}.",
-    f"At d = {NARROW} a true inverse exists. Against iSICE at that width it is "
-    f"{in_words('narrow inverse', 'narrow iSICE')}.",
+    f"iSICE's start inverts {fact('inverted', '.0f')} of its {studies[0].dim} eigenvalues. Once "
+    f"centred, its vectors have a cosine of {fact('like_maxexp', '.3f')} with MaxExp's, and of "
+    f"{fact('like_ridge', '.3f')} with a ridge inverse's.",
+    f"Against iSICE, MaxExp is {in_words('MaxExp', 'iSICE')}.",
+    f"The tuned ridge inverse is {in_words(tuned_ridge, 'iSICE')}.",
+    f"The plain covariance is {in_words('covariance', 'iSICE')}.",
+    f"A ridge of 0.0001, which is nearer the true inverse, is {in_words('ridge 0.0001', 'iSICE')}.",
+    f"At d = {NARROW} the true partial correlations exist. Against iSICE at that width they are "
+    f"{in_words('narrow partial correlations', 'narrow iSICE')}.",
 ]:
-    summary.say(question, sentence)
+    summary.say("How far towards the inverse does it pay to go?", sentence)
 
 # %% [markdown]
-# ## 3. Does the scale matter?
-#
-# A head's scale has two parts. One is common to all images. Under gradient steps it acts like a
-# learning rate, so heads of different lengths can't be compared at one rate, and the probe removes
-# it. The other differs from image to image. To see that part we leave out the probe's scaling to
-# unit length, and try the three divisions that the authors' code has had. Division by
-# $\operatorname{tr} \Sigma$ is the precision head.
-
-# %%
-question = "Does the normalisation matter?"
-contrasts = {f"({name}) − (÷ tr Σ)": (name, "÷ tr Σ") for name in ("÷ √tr S", "÷ tr S")}
-contrasts["unit length − (÷ √tr S)"] = ("inverse 7", "÷ √tr S")
-compare("scale", "iSICE's start under each normalisation.", contrasts)
-ratios = [rows["÷ √tr S"]["length"] / rows["÷ tr Σ"]["length"] for rows in results.values()]
-summary.say(
-    question,
-    f"iSICE's normalisation makes the vectors {span(ratios, '.2g')} times as long as the precision "
-    f"head's. With that common factor removed, it is {in_words('÷ √tr S', '÷ tr Σ')}.",
-)
-
-# %% [markdown]
-# ## 4. Do the steps help, or does true sparsity?
+# ## 3. Do the steps help, or does true sparsity?
 #
 # The published steps leave almost no zeros, so we also make some: by much larger steps, by cutting
-# the smallest entries, and by solving SICE. Unlike a function of the eigenvalues, sparsity depends
-# on what the channels are. Here they are principal directions, where the papers learn them.
+# the smallest entries off the diagonal, and by solving SICE. Those rows also show that this test
+# can see a change.
+#
+# Unlike a function of the eigenvalues, sparsity depends on what the channels are. Here it is tested
+# between principal directions. The papers learn their channels, and a network could learn ones
+# whose partial correlations are sparse. Notebook 13 gives it that chance.
 
 # %%
-question = "Do the steps help, or does true sparsity?"
 contrasts = {
     "published steps − no steps": ("iSICE", "inverse 7"),
     "large steps (η = 20, λ = 0.1) − no steps": ("large steps", "inverse 7"),
     **{f"cut to {z:.0%} zeros − no steps": (f"{z:.0%} zeros", "inverse 7") for z in (0.5, 0.9, 1)},
-    **{
-        f"SICE at λ = {value} − iSICE, both at d = {NARROW}": (
-            f"narrow SICE {value}",
-            "narrow iSICE",
-        )
-        for value in (0.01, 0.1)
-    },
+    "narrow SICE (λ = 0.1) − narrow iSICE": ("narrow SICE", "narrow iSICE"),
 }
-compare("sparsity", "Steps and sparsity.", contrasts, "The cuts leave the diagonal as it is.")
-changed = np.concatenate(
-    [rows["iSICE"]["guesses"] != rows["inverse 7"]["guesses"] for rows in results.values()]
-)
+
+
+def zeros(row):
+    return span([rows[row]["zeros"] for rows in results.values()], ".0%")
+
+
+def changed(row, baseline):
+    differ = np.concatenate([r[row]["guesses"] != r[baseline]["guesses"] for r in results.values()])
+    return f"{differ.sum():,} of {len(differ):,}"
+
+
+table = differences(contrasts)
+table["Zeros"] = [zeros(row) for row, _ in contrasts.values()]
+table["Guesses changed"] = [changed(*rows) for rows in contrasts.values()]
+show(table, "sparsity", f"Sparsity between principal directions. {POINTS}", NARROW_NOTE)
 for sentence in [
-    f"The published steps move the output by {span(fact('moved', 0), '.2%')}, leave "
-    f"{span(fact('zeros', 0), '.1%')} of it zero, and change {changed.sum():,} of "
-    f"{len(changed):,} predictions. They are {in_words('iSICE', 'inverse 7')}.",
-    f"Large steps leave {span(fact('zeros', 1), '.0%')} zero, and against no steps they are "
-    f"{in_words('large steps', 'inverse 7')}.",
+    f"The published steps move the output by {fact('moved', '.2%')}, and change "
+    f"{changed('iSICE', 'inverse 7')} guesses.",
+    f"Large steps leave {zeros('large steps')} zeros and change "
+    f"{changed('large steps', 'inverse 7')}. They are {in_words('large steps', 'inverse 7')}.",
     f"Cutting 90% of the entries is {in_words('90% zeros', 'inverse 7')}.",
-    f"Converged SICE with λ = 0.1 leaves {span(fact('zeros', 3), '.0%')} zero at d = 32. Against "
-    f"iSICE, both at d = {NARROW}, it is {in_words('narrow SICE 0.1', 'narrow iSICE')}.",
+    f"Converged SICE leaves {zeros('narrow SICE')} zeros at d = {NARROW}. Against iSICE at that "
+    f"width it is {in_words('narrow SICE', 'narrow iSICE')}.",
 ]:
-    summary.say(question, sentence)
-
-# %% [markdown]
-# ## 5. Does anything beat iSICE at no more cost?
-#
-# The candidates are spdlib's heads that need fewer matrix products than iSICE. For each dataset we
-# pick the one with the least held-out loss on the training images of the *other* datasets, with the
-# same backbone. So a dataset never chooses the head that it judges. If there is only one dataset,
-# its own training images choose.
-
-# %%
-CANDIDATES = {
-    "iSQRT-COV": ("isqrt_cov", {}),
-    **{f"MaxExp {p}": ("maxexp", {"power": p}) for p in (30, 150, 600)},
-    **{f"inverse {n}": ("precision", {"iterations": n}) for n in STEPS if n <= 7},
-}
-
-
-def chosen(study):
-    others = [s for s in studies if s.backbone == study.backbone and s is not study] or [study]
-    return min(CANDIDATES, key=lambda row: sum(results[s][row]["held_out_loss"] for s in others))
-
-
-def training_step(name, options):
-    pooling = create_head(name, x.shape[1], dim=None, **options)
-    return lambda: pooling(x).sum().backward()
-
-
-question = "Does anything beat iSICE at no more cost?"
-picks = {name: list(dict.fromkeys(map(chosen, some))) for name, some in by_backbone.items()}
-listed = "; ".join(f"{' or '.join(rows)} on {name}" for name, rows in picks.items())
-contrasts = {"chosen − iSICE": (chosen, "iSICE"), "chosen − iSQRT-COV": (chosen, "iSQRT-COV")}
-compare("rival", "The head that other datasets chose.", contrasts, f"Chosen: {listed}.")
-
-x = torch.randn(4, studies[0].dim, 196).relu().requires_grad_()
-timed = {row: CANDIDATES[row] for rows in picks.values() for row in rows} | {"iSICE": ("isice", {})}
-times = pd.Series(race({row: training_step(*h) for row, h in timed.items()}, x.device, seconds=0.5))
-summary.say(question, f"Against iSICE, the chosen head is {in_words(chosen, 'iSICE')}.")
-summary.say(
-    question,
-    f"The choices were {listed}. Forward and backward on this CPU, at 196 positions, they take "
-    f"{span(times.drop('iSICE') / times['iSICE'], '.1f')} times iSICE's time.",
-)
+    summary.say("Does sparsity between principal directions help?", sentence)
 
 # %% [markdown]
 # ## The results in one picture, and every score
 
 # %% jupyter={"source_hidden": true}
 # Figure: the overview
-fig, (left, middle, right) = plt.subplots(1, 3, figsize=(11.5, 3.7), width_ratios=(1, 1.15, 1))
+fig, (left, middle, right) = plt.subplots(1, 3, figsize=(11.5, 3.9), width_ratios=(1, 1.15, 1))
 draw_functions(left)
-draw_sweep(middle)
+places = np.log10([10, *RIDGES.values()])
 for index, (name, some) in enumerate(by_backbone.items()):
+    line = {"color": f"C{index}", "marker": "o", "markersize": 4, "label": literal(name)}
+    found = pd.DataFrame(vars(difference(some, row, "iSICE")) for row in ["covariance", *RIDGES])
+    middle.plot(places, found["mean"], **line)
+    middle.fill_between(places, found.low, found.high, color=f"C{index}", alpha=0.15, linewidth=0)
+
     found = pd.DataFrame(vars(gains[study]) for study in some)
     y = np.arange(len(some)) + 0.22 * (index - (len(by_backbone) - 1) / 2)
     right.hlines(y, found.low, found.high, color=f"C{index}")
-    right.plot(found["mean"], y, "o", color=f"C{index}", markersize=4, label=literal(name))
-labels = [literal(dataset_label(study.dataset)) for study in samples]
-right.set_yticks(range(len(samples)), labels)
+    right.plot(found["mean"], y, linestyle="", **line)
+
+middle.axvline(-np.log10(155), color=head_colour("isice"), linestyle=":", label="iSICE's slope")
+middle.axhline(0, color="0.3", linewidth=0.8)
+middle.set_xticks(range(1, -6, -1), ["Σ", "1", *(f"$10^{{{-n}}}$" for n in range(1, 6))])
+middle.set(xlim=(1.3, -5.3), xlabel="ridge ε", ylabel="points against iSICE")
+middle.set_title("From the covariance towards its inverse")
+middle.legend(loc="lower left", fontsize=7.5, frameon=True)
+right.set_yticks(range(len(samples)), [literal(dataset_label(study.dataset)) for study in samples])
 right.axvline(0, color="0.3", linewidth=0.8)
-right.set(ylim=(len(samples) - 0.5, -0.5), xlabel="points against first order")
-left.set_title("The heads as functions of an eigenvalue")
-middle.set_title("From the covariance to its inverse")
-right.set_title("iSICE against average pooling")
-note = f"The probe on frozen backbones, d = {studies[0].dim}, with 95% intervals. On the right, "
-note += "both sides get a transformer's class token. These are not the papers' "
-save_figure(fig, f"{NAME}_overview", profile, figures_dir, note=note + "experiments.")
+right.set(
+    ylim=(len(samples) - 0.5, -0.5), xlabel="points", title="iSICE against the best first order"
+)
+right.legend(fontsize=7.5, frameon=True)
+note = f"The probe on frozen backbones, d = {studies[0].dim}, with 95% intervals. The middle is "
+note += "the mean over the datasets. These are not the papers' experiments."
+save_figure(fig, f"{NAME}_overview", profile, figures_dir, note=note)
 
 # %%
+HOW = "Differences are in points of top-1 accuracy, over all the datasets unless one is named."
+summary.save(f"{NAME}_summary", profile, figures_dir, [HOW, *NOTES])
 scores = {
     (name, dataset_label(study.dataset)): {
         row: f"{100 * hits(study, row).mean():.1f}" for row in results[study]
@@ -658,14 +656,7 @@ scores = {
     for name, some in by_backbone.items()
     for study in some
 }
-HOW = "Differences are in points of top-1 accuracy, over all the datasets unless one is named."
-summary.save(f"{NAME}_summary", profile, figures_dir, [HOW, *NOTES])
-save_table(
-    pd.DataFrame(scores).rename_axis("Row"),
-    f"{NAME}_overview",
-    profile,
-    figures_dir,
-    caption="Top-1 accuracy (%) of every row.",
-    notes=[f'The "narrow" rows have d = {NARROW}, and GAP has all the channels.', *NOTES],
-    heads=["mpn_cov", "deepcov", "maxexp", "sice"],
-)
+rates = span([rows["attentive"]["rate"] for rows in results.values()], ".2g")
+notes = [NARROW_NOTE, f"Held-out images chose rates of {rates} for attentive."]
+table = pd.DataFrame(scores).rename_axis("Row")
+show(table, "overview", "Top-1 accuracy (%) of every row.", *notes, heads=["gem", "sice"])

@@ -13,11 +13,13 @@
 # ---
 
 # %% [markdown]
-# # Do iSICE's steps matter in fine-tuning?
+# # Where does iSICE's lead come from?
 #
+# In the papers iSICE is 2.4 points above the precision matrix, on average. It differs from that
+# matrix in two ways: it takes steps towards sparsity, and it divides the result by another number.
 # [Notebook 04](04_isice.ipynb) showed that the steps hardly move the output, but do move the
-# gradient. A frozen backbone never sees that gradient. So here we train through the head, with the
-# steps and without them, under each of the three normalisations that the authors' code has had.
+# gradient, which a frozen backbone never sees. So here we fine-tune a whole network through each
+# head. iSICE with no steps has only the division, so it splits the lead in two.
 #
 # The code writes every sentence about an outcome from the numbers. Without running anything, you
 # can read the [last results](../figures/gallery/13_fine_tuning_summary.md).
@@ -45,208 +47,239 @@ summary = Summary()
 # %% [markdown]
 # ## The method
 #
-# This is a small experiment, sized for a CPU, and it is not the papers' recipe. It tunes the last
-# block of ResNet-18 and the papers' reduction layer, for two epochs without augmentation.
+# The network is a pretrained ResNet-18 at 224 pixels. Its last stage is dilated instead of strided,
+# so it has the 196 positions of the papers' ResNets. The reduction layer and the classifier start
+# at random. The first 15 epochs follow the [papers' recipe](../docs/training.md#the-recipe), and
+# three more at a tenth of the rate stand for their other 85.
 #
-# It starts from the [probe](../docs/probe.md), and the classifier then stays fixed. So all that is
-# learnt comes through the head's backward pass, and the common length of its vectors plays no part.
-# A seed draws the reduction layer and the order of the images, and iSICE and its control share it.
-# Each row takes the rate with the least loss on a held-out quarter of the training images.
+# The papers train all heads at one rate. But the heads' vectors differ in length, and under AdamW a
+# vector that is twice as long makes the logits move twice as fast. So each head is also trained at
+# its own rate, which a held-out fifth of the training images chooses. A seed draws that fifth, the
+# starting weights and the order of the images, and all the heads share it.
 #
-# The whole experiment takes a quarter of an hour of one core for 400 training images. It therefore
-# runs only under `quick`, and only on the first dataset that `DATASETS` names. Otherwise a token
-# version runs on the demo's patches. Results are kept in `<runs_dir>/cache/studies`. Notebook 14
-# declares the same comparison at the papers' size, for a GPU.
+# There are two controls. GAP is the simple rival, and iSICE on a frozen backbone shows what the
+# tuning itself gains.
+#
+# The experiment needs a GPU, so it runs only under `quick`, on the first dataset that `DATASETS`
+# names. Otherwise a token version runs on the demo's patches. Each result is kept in
+# `<runs_dir>/cache/studies` as it comes.
 
 # %% jupyter={"source_hidden": true}
 # Set-up
-from copy import deepcopy
-from functools import cache, partial
+from functools import cache
 
-import numpy as np
+import matplotlib.pyplot as plt
 import pandas as pd
 import torch
 from IPython.display import display
-from torch import nn
-from torch.nn.functional import cross_entropy
 
-from spdlib import create_head
-from spdlib.backbone import create_backbone
-from spdlib.grid import Grid
-from spdlib.notebook.study import Study, fit_probe
+from spdlib import create_model
+from spdlib.grid import CONTROL, Grid
+from spdlib.notebook.study import Study, best_rate, by_key
 from spdlib.notebook.summary import points
-from spdlib.notebook.teaching import distance
-from spdlib.probe.held_out import fit_sharpness
-from spdlib.report import save_table
-from spdlib.report.intervals import paired_difference
+from spdlib.report import head_colour, save_figure, save_table, use_style
+from spdlib.report.intervals import accuracy_interval, paired_difference
 
+use_style()
 NAME = "13_fine_tuning"
 
 # %%
+PAPERS_RATE = 1.2e-4
+HEADS = {
+    "iSQRT-COV": {"head": "isqrt_cov"},
+    "Precision": {"head": "precision"},
+    "iSICE, no steps": {"head": "isice", "iterations": 0},
+    "iSICE": {"head": "isice"},
+}
+CONTROLS = {"GAP": {"head": "gap"}, "iSICE, frozen": {"head": "isice", "frozen": True}}
+
 if profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
     grid = Grid(profile, data_root, runs_dir, **overrides | {"backbones": ["resnet18"]})
-    study = Study(grid, named[0], "resnet18", 224)
-    divisions, rates = ["root_trace", "trace", "covariance"], [1e-5, 1e-4, 1e-3, 1e-2]
-    seeds, epochs = max(3, grid.profile.seeds), 2
+    study = Study(grid, named[0], "resnet18", 224, whole=True)
+    seeds, epochs = max(3, grid.profile.seeds), 18
 else:
-    profile, study = "demo", Study(Grid("demo", data_root, runs_dir), "demo", "resnet18", 64)
-    divisions, rates, seeds, epochs = ["root_trace"], [1e-3], 1, 1
+    grid = Grid("demo", data_root, runs_dir, classes={"demo": ["cat", "coins"]})
+    study, seeds, epochs, profile = Study(grid, "demo", "resnet18", 32), 1, 1, "demo"
 
 
 # %%
 @cache
-@torch.no_grad()
-def frozen_part(study):
-    """ResNet-18's last block, and that block's input and output for every image."""
-    first, last = create_backbone(study.backbone).eval().body.layer4
-    inputs = torch.cat([first(x.float()) for x in study.features("previous").split(32)])
-    return last, inputs, study.features().float()
+def pixels(study):
+    """All the images, normalised and on the device. Decoding them would hold a GPU back."""
+    data, way = study.run.dataset, study.run.cache.preprocessing
+    views = torch.stack([way.pixels(data.root / path) for path in (data.train + data.test).paths])
+    return torch.cat(
+        [way.normalise(x.to(study.run.machine.device)).half() for x in views.split(64)]
+    )
 
 
-@torch.no_grad()
-def from_probe(study, train, seed, **options):
-    """The last block, a newly drawn iSICE head, and the probe's classifier for the two."""
-    block, _, features = frozen_part(study)
+def fine_tune(study, rate, seed, epochs, head, frozen=False, **options):
+    """Train one network, and score it after every third epoch and after the last."""
     torch.manual_seed(seed)
-    head = create_head("isice", features.shape[1], study.dim, **options)
-    head.reduction[1].momentum = None  # One pass then sets the batch norm's statistics for good.
-    head.reduction(features[train])
-    vectors = torch.cat([head.eval()(x) for x in features[train].split(16)])
-    fit = fit_probe([vectors], study.train_labels[train], study.train_groups[train])
-    return nn.Sequential(deepcopy(block), head), fit
+    width = None if head == "gap" else study.dim
+    model = create_model(
+        study.backbone, head, study.classes, dim=width, output_stride=16, **options
+    )
+    train, held_out = study.hold_out(seed)
+    recipe = {"learning_rate": rate, "classifier_factor": 5, "batch_size": 50, "flip": True}
+    recipe |= {"epochs": epochs, "milestones": [epochs - epochs // 6], "freeze_backbone": frozen}
+    return by_key(
+        progress | study.judge(model, pixels(study), held_out)
+        for progress in study.descend(model, pixels(study), train, seed=seed, **recipe)
+        if progress["epoch"] % 3 == 0 or progress["epoch"] == epochs
+    )
 
 
-def fine_tune(study, rate, seed, epochs, held_out=False, **options):
-    """Tune from the probe. Score the test images, or else a held-out quarter of the others."""
-    _, inputs, features = frozen_part(study)
-    labels = torch.cat([study.train_labels, study.test_labels])
-    train, scored = torch.arange(len(labels)).tensor_split([len(study.train_labels)])
-    if held_out:
-        aside = study.train_groups.unique(return_inverse=True)[1] % 4 == 0
-        train, scored = train[~aside], train[aside]
-    network, fit = from_probe(study, train, seed, **options)
-    with torch.no_grad():
-        before = torch.cat([fit.logits(network[1](x)) for x in features[scored].split(16)])
-
-    # The probe is so sure of every training image that its loss has no gradient. Without its
-    # sharpness it makes the same guesses, and leaves the network something to learn.
-    fit.weight.div_(fit.trial.sharpness)
-    fit.bias.div_(fit.trial.sharpness)
-    optimizer = torch.optim.AdamW(network.parameters(), rate, weight_decay=1e-4, fused=True)
-    batches = [b for _ in range(epochs) for b in train[torch.randperm(len(train))].split(32)]
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    for batch in batches:
-        optimizer.zero_grad()
-        cross_entropy(fit.logits(network(inputs[batch])), labels[batch]).backward()
-        optimizer.step()
-        schedule.step()
-
-    with torch.no_grad():
-        after = torch.cat([fit.logits(network(x)) for x in inputs[scored].split(16)])
-        some = scored[:32]
-        moved = distance(network[0](inputs[some]), features[some])
-    return {"before": before, "after": after, "labels": labels[scored], "moved": moved}
+def run(name, rate, seed=0):
+    return study.stored(fine_tune, rate, seed, epochs, **(HEADS | CONTROLS)[name])
 
 
-def held_out_loss(rate, **options):
-    """The cross-entropy of the held-out images, at the sharpness that suits them best."""
-    run = study.stored(fine_tune, rate, 0, epochs, held_out=True, **options)
-    scores, labels = torch.tensor(run["after"]), torch.tensor(run["labels"])
-    return cross_entropy(fit_sharpness(scores, labels) * scores, labels)
+def own_rate(name):
+    """The best rate, and all that were tried."""
+    if profile == "demo":
+        return PAPERS_RATE, [PAPERS_RATE]
+    return best_rate(lambda rate: run(name, rate)["held_out_loss"][-1], PAPERS_RATE)
 
 
 # %%
-chosen, runs = {}, {}
-for division in divisions:
-    for steps in (0, 5):
-        options = {"normalise": division, "iterations": steps}
-        rate = min(rates, key=partial(held_out_loss, **options)) if rates[1:] else rates[0]
-        chosen[division, steps] = rate
-        runs[division, steps] = [
-            study.stored(fine_tune, rate, seed, epochs, **options) for seed in range(seeds)
-        ]
+SHARED, OWN = "At the papers' rate", "At its own rate"
+searches = {name: own_rate(name) for name in HEADS | CONTROLS}
+rates = {(SHARED, name): PAPERS_RATE for name in HEADS}
+rates |= {(OWN, name): best for name, (best, _) in searches.items()}
+runs = {
+    (setting, name): by_key(run(name, rate, seed) for seed in range(seeds))
+    for (setting, name), rate in rates.items()
+}
 
 # %% [markdown]
-# ## What came out
+# ## Did the runs converge?
 #
-# The intervals are paired by test image, and cover both the choice of images and the seeds.
+# A run that stops while it is still learning measures speed, not accuracy. So we look at the
+# training loss, and at what the last third of the epochs still gained. The intervals cover both the
+# choice of test images and the seeds.
 
 # %% jupyter={"source_hidden": true}
-# The tables and the sentences
-SYMBOLS = {"root_trace": "÷ √tr S", "trace": "÷ tr S", "covariance": "÷ tr Σ"}
+# The tables of rates and accuracies, and the learning curves
 NOTES = [
-    f"ResNet-18 at {study.image_size} pixels, d = {study.dim}. Only its last block and the "
-    f"reduction layer are tuned, from the probe. Epochs: {epochs}. Seeds: {seeds}. This is not the "
-    "papers' recipe.",
+    f"ResNet-18 ({study.backbone}) at {study.image_size} pixels with an output stride of 16, "
+    f"d = {study.dim}. Epochs: {epochs}. Seeds: {seeds}. A fifth of the training images is held "
+    "out. The papers have larger networks with other pretrained weights, at 448 pixels.",
     study.describe(),
 ]
+test_groups = study.groups["test"]
 
 
-def test_groups(study):
-    return {"groups": study.test_groups()}
+def show(table, name, caption):
+    words = {"caption": caption, "notes": NOTES}
+    display(save_table(table, f"{NAME}_{name}", profile, figures_dir, **words))
 
 
-def guesses(row, when="after"):
-    """(seeds, images)."""
-    return np.stack([run[when].argmax(1) for run in runs[row]])
+def hits(row, scoring=-1):
+    """Whether each seed was right on each test image: (seeds, images)."""
+    return runs[row]["guesses"][:, scoring] == study.labels[study.test].numpy()
 
 
-def hits(row, when="after"):
-    return guesses(row, when) == study.test_labels.numpy()
+def accuracy(row, scoring=-1):
+    return accuracy_interval(hits(row, scoring), groups=test_groups)
 
 
-def difference(ours, theirs):
-    return paired_difference(ours, theirs, groups=study.stored(test_groups)["groups"])
+def difference(row, baseline):
+    return paired_difference(hits(row), hits(baseline), groups=test_groups)
 
 
-moved = {row: np.mean([run["moved"] for run in runs[row]]) for row in runs}
-gains = {row: difference(hits(row), hits(row, "before")) for row in runs}
+losses = {
+    name: {rate: f"{run(name, rate)['held_out_loss'][-1]:.3f}" for rate in tried}
+    for name, (_, tried) in searches.items()
+}
+table = pd.DataFrame(losses).sort_index().rename("{:.2g}".format).T.rename_axis("Method")
+show(table, "rates", "The cross-entropy of the held-out images at each rate, with the first seed.")
+
+scored = runs[OWN, "iSICE"]["epoch"][0]
+two_thirds = scored.searchsorted(2 * epochs / 3)
+late_gains = {row: accuracy(row).mean - accuracy(row, two_thirds).mean for row in runs}
 table = pd.DataFrame(
     {
-        "Normalisation": SYMBOLS[row[0]],
-        "Steps": row[1],
-        "Rate": f"{chosen[row]:g}",
-        "Features moved": f"{moved[row]:.1%}",
-        "Before": f"{100 * hits(row, 'before').mean():.1f}",
-        "After": f"{100 * hits(row).mean():.1f}",
-        "After − before": points(gains[row]),
+        "Setting": row[0],
+        "Method": row[1],
+        "Rate": f"{rates[row]:.2g}",
+        "Training loss": f"{runs[row]['train_loss'][:, -1].mean():.3f}",
+        "Last third": f"{late_gains[row]:+z.1f}",
+        "Top-1 (%)": "{mean:.1f} ({low:.1f} to {high:.1f})".format(**vars(accuracy(row))),
     }
     for row in runs
 )
-notes = [f"The rates on offer were {', '.join(f'{rate:g}' for rate in rates)}.", *NOTES]
-caption = "Top-1 accuracy (%) before and after fine-tuning, as the mean over the seeds."
-display(save_table(table, f"{NAME}_accuracy", profile, figures_dir, caption=caption, notes=notes))
+show(table, "accuracy", "The last epoch, and the points that the last third of the epochs gained.")
 
-question = "Do iSICE's steps help under fine-tuning?"
-for division in divisions:
-    ours, control = (division, 5), (division, 0)
-    found = difference(hits(ours), hits(control))
-    summary.say(
-        question,
-        f"With {SYMBOLS[division]}, iSICE against its control is {points(found)} points, which is "
-        f"{found.verdict}. They disagree on {(guesses(ours) != guesses(control)).mean():.1%} of "
-        "the test images.",
-    )
-if seeds > 1:
-    apart = np.mean([guesses(row) != np.roll(guesses(row), 1, 0) for row in runs])
-    summary.say(question, f"For comparison, two seeds of one row disagree on {apart:.1%}.")
-
-question = "Does the normalisation matter under fine-tuning?"
-for division in divisions[1:]:
-    found = difference(hits((divisions[0], 5)), hits((division, 5)))
-    summary.say(
-        question,
-        f"iSICE with {SYMBOLS[divisions[0]]} against {SYMBOLS[division]} is {points(found)} "
-        f"points, which is {found.verdict}.",
-    )
-
-question, means = "How much can this show?", [gain.mean for gain in gains.values()]
-clear = sum(gain.verdict == "higher" for gain in gains.values())
-summary.say(
-    question,
-    f"The tuning moved the backbone's features by {min(moved.values()):.0%} to "
-    f"{max(moved.values()):.0%}, and the accuracy by {min(means):+z.1f} to {max(means):+z.1f} "
-    f"points. That is a clear gain in {clear} of {len(gains)} rows. An effect that needs a long "
-    "training of the whole backbone would not show here.",
+fig, axes = plt.subplots(1, 2, figsize=(9.4, 3.6), sharey=True)
+panels = dict(zip((SHARED, OWN), axes, strict=True))
+for setting, name in runs:
+    options = (HEADS | CONTROLS)[name]
+    colour = head_colour(CONTROL if "iterations" in options else options["head"])
+    curve = pd.DataFrame(vars(accuracy((setting, name), i)) for i in range(len(scored)))
+    style = "o:" if name in CONTROLS else "o-"
+    panels[setting].plot(scored, curve["mean"], style, color=colour, markersize=3, label=name)
+    panels[setting].fill_between(scored, curve.low, curve.high, color=colour, alpha=0.12, lw=0)
+    panels[setting].set(title=setting, xlabel="epochs", xticks=scored)
+axes[0].set_ylabel("top-1 accuracy (%)")
+fig.legend(*axes[1].get_legend_handles_labels(), loc="outside right center")
+save_figure(
+    fig, f"{NAME}_accuracy", profile, figures_dir, note=" ".join(["95% intervals.", *NOTES])
 )
+
+# %% [markdown]
+# ## The differences
+
+# %%
+CONTRASTS = {
+    "iSICE − Precision": ("iSICE", "Precision"),
+    "The division: no steps − Precision": ("iSICE, no steps", "Precision"),
+    "The steps: iSICE − no steps": ("iSICE", "iSICE, no steps"),
+    "iSICE − iSQRT-COV": ("iSICE", "iSQRT-COV"),
+    "iSICE − GAP": ("iSICE", "GAP"),
+    "The tuning: iSICE − iSICE, frozen": ("iSICE", "iSICE, frozen"),
+}
+found = {
+    setting: {
+        label: points(difference((setting, ours), (setting, theirs)))
+        for label, (ours, theirs) in CONTRASTS.items()
+        if (setting, theirs) in runs
+    }
+    for setting in (SHARED, OWN)
+}
+table = pd.DataFrame(found, index=list(CONTRASTS)).rename_axis("Difference")
+show(table, "differences", "Points of top-1 accuracy, paired by test image, with 95% intervals.")
+
+
+# %% jupyter={"source_hidden": true}
+# The sentences
+def in_words(setting, ours, theirs):
+    interval = difference((setting, ours), (setting, theirs))
+    return f"{points(interval)} points, which is {interval.verdict}"
+
+
+for setting, opening in ((SHARED, "With all heads at the papers' rate"), (OWN, "Each at its own")):
+    summary.say(
+        "Where does iSICE's lead over the precision matrix come from?",
+        f"{opening}, iSICE against the precision matrix is "
+        f"{in_words(setting, 'iSICE', 'Precision')}. The division gives "
+        f"{in_words(setting, 'iSICE, no steps', 'Precision')}. The steps give "
+        f"{in_words(setting, 'iSICE', 'iSICE, no steps')}.",
+    )
+for sentence in [
+    f"At the papers' rate, iSICE against iSQRT-COV is {in_words(SHARED, 'iSICE', 'iSQRT-COV')}.",
+    f"Each at its own rate, it is {in_words(OWN, 'iSICE', 'iSQRT-COV')}.",
+    f"Each at its own rate, iSICE against GAP is {in_words(OWN, 'iSICE', 'GAP')}.",
+]:
+    summary.say("Does iSICE beat the other heads?", sentence)
+
+question = "Could this experiment have shown an effect?"
+summary.say(question, f"Tuning the backbone gives {in_words(OWN, 'iSICE', 'iSICE, frozen')}.")
+for setting in (SHARED, OWN):
+    rows = [(setting, name) for name in HEADS]
+    summary.say(
+        question,
+        f"{setting}, no second-order head ends with a training loss above "
+        f"{max(runs[row]['train_loss'][:, -1].mean() for row in rows):.3f}, or gains more than "
+        f"{max(late_gains[row] for row in rows):z.1f} points in the last third of its epochs.",
+    )
 summary.save(f"{NAME}_summary", profile, figures_dir, NOTES)

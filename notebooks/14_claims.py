@@ -83,20 +83,17 @@ normalisations = Experiment(
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import torch
 from IPython.display import display
 
+from spdlib import create_head
 from spdlib.grid import Grid
+from spdlib.model import Model
+from spdlib.notebook.study import Study, best_rate, by_key
 from spdlib.notebook.summary import points
-from spdlib.report import (
-    head_colour,
-    head_label,
-    literal,
-    save_figure,
-    save_table,
-    use_style,
-)
+from spdlib.report import head_colour, head_label, literal, save_figure, save_table, use_style
 from spdlib.report.comparison import placeholder, save_comparison
-from spdlib.report.intervals import paired_difference
+from spdlib.report.intervals import accuracy_interval, paired_difference
 from spdlib.report.names import backbone_label, dataset_label, options_label
 from spdlib.report.results import (
     across_options,
@@ -183,7 +180,7 @@ def compare(claim, name, results, contrasts):
         profile,
         figures_dir,
         caption=f"Claim: {claim}. Differences in top-1 accuracy, paired by test image.",
-        notes=setting_notes(grid, shown, name_classes=False) + method_notes(grid, shown),
+        notes=setting_notes(grid, shown) + method_notes(grid, shown),
     )
     display(table)
     for label, rows in found.items():
@@ -304,8 +301,8 @@ if profile == "paper" or divided.top1.notna().any():
 # %% [markdown]
 # ## 3. Does partial correlation beat pairwise correlation?
 #
-# The paper's main claim, with iSQRT-COV standing for pairwise correlation. The last row asks
-# whether second-order pooling pays at all. The main table's runs are counted too.
+# The paper's main claim, with iSQRT-COV standing for pairwise correlation. The main table's runs
+# are counted too. Notebook 12 asks whether second order beats the best first order at all.
 
 # %%
 claim = "Partial correlation beats pairwise correlation"
@@ -317,8 +314,7 @@ against_covariance = {
     f"{head_label(head)} − iSQRT-COV": (method(head), method("isqrt_cov"))
     for head in ("isice", CONTROL, "precision")
 }
-against_average = {"iSQRT-COV − GAP": (method("isqrt_cov"), method("gap"))}
-_ = compare(claim, "correlation", both, against_covariance | against_average)
+_ = compare(claim, "correlation", both, against_covariance)
 
 # %% [markdown]
 # ## 4. Is iSICE robust to λ?
@@ -343,7 +339,8 @@ if spreads.empty:
 # %% [markdown]
 # ## 5. Do larger matrices and modulators help?
 #
-# Both papers want larger matrices: it is the reason for ReDro.
+# Both papers want larger matrices: it is the reason for ReDro. A covariance of n positions has a
+# rank below n, so `quick` compares two widths that are both below n.
 
 # %%
 doubled = {
@@ -362,23 +359,179 @@ _ = compare("Modulators improve iSICE", "modulators", load_results(grid, "modula
 # ## 6. Does ReDro improve the accuracy?
 #
 # Its abstract says that ReDro, like dropout, improves recognition. It is meant for large matrices,
-# so we take the largest width that has run, which the column d states. Each row has its own
-# learning rate under `demo` and `quick`. Notebook 07 has the scores themselves.
+# so under `paper` we take the largest width of notebook 07 that has run.
 
 # %%
-dropped = {
-    f"{head_label(head)}, k = {k} − k = 1": (method(head, redro=k), method(head, redro=1))
-    for head in ("deepcov", "mpn_cov")
-    for k in (4, 8)
-}
-widest = load_results(grid, "redro")
-widest = widest[widest.dim == widest.dropna(subset="top1").dim.max()]
-_ = compare("ReDro improves the accuracy", "redro", widest, dropped)
+if profile == "paper":
+    dropped = {
+        f"{head_label(head)}, k = {k} − k = 1": (method(head, redro=k), method(head, redro=1))
+        for head in ("deepcov", "mpn_cov")
+        for k in (4, 8)
+    }
+    widest = load_results(grid, "redro")
+    widest = widest[widest.dim == widest.dropna(subset="top1").dim.max()]
+    compare("ReDro improves the accuracy", "redro", widest, dropped)
 
-# %%
-notes = setting_notes(grid, pd.concat([findings, widest]), name_classes=False)
+notes = setting_notes(grid, findings)
 if not findings.comparable.all() or findings.empty:
-    notes.append(
-        "These runs are not the papers' experiments: they neither confirm nor refute them."
-    )
+    notes.append("These are not the papers' experiments: they neither confirm nor refute them.")
 summary.save("14_claims_summary", profile, figures_dir, notes + method_notes(grid, findings))
+
+# %% [markdown]
+# ## 7. ReDro on frozen features, trained to convergence
+#
+# With k groups, a classifier's weight between two channels sees data in about one step of k. So
+# ReDro needs more steps, and a short run would make it look worse than it is. Here a reduction
+# layer and a classifier learn on ResNet-18's features at 448 pixels, with 8 groups and with none.
+#
+# The paper's rule for evaluation is not known, so we score each trained model under four: the
+# **full** matrix; **fixed** groups; the mean over **four masks** of random groups; and the full
+# matrix **scaled**, with its entries off the diagonal multiplied by their chance of being kept, as
+# in dropout. A held-out fifth of the training images chooses the rate and the rule.
+#
+# This runs on the CPU, since a GPU decomposes large matrices one at a time. It takes most of an
+# hour of one core for 500 training images, so `quick` runs it only on the first dataset that
+# `DATASETS` names. The demo runs a token version.
+
+# %%
+K, RULES = 8, ["full", "fixed", "four masks", "scaled"]
+study, seeds, scored = None, max(3, grid.profile.seeds), [3, 6, 12, 24, 36, 48]
+if profile == "demo":
+    study, seeds, scored = Study(grid, "demo", grid.profile.backbones[0], None), 1, [1]
+elif profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
+    study = Study(grid, named[0], grid.profile.backbones[0], 448)
+
+
+class UnderRule(torch.nn.Module):
+    """A trained model, evaluated by one of the rules."""
+
+    def __init__(self, model, rule):
+        super().__init__()
+        self.model, self.rule = model, rule
+
+    def forward(self, x):
+        pooling = self.model.head.pooling
+        if self.rule == "four masks":
+            pooling.train()  # It draws new groups for each call. Batch norm is no part of it.
+            return sum(self.model(x) for _ in range(4)) / 4
+        pooling.redro_eval = self.rule
+        return self.model(x)
+
+
+def learn(study, head, k, rate, seed, scored):
+    """Train one model. Its scores have the shape (scored epochs, rules, ...)."""
+    features, (train, held_out) = study.features(), study.hold_out(seed)
+    torch.manual_seed(seed)
+    pooling = create_head(head, features.shape[1], study.dim, redro=k)
+    model = Model(torch.nn.Identity(), pooling, study.classes)
+    ruled = [UnderRule(model, rule) for rule in (RULES if k > 1 else ["full"])]
+    recipe = {"freeze_backbone": True, "learning_rate": rate, "epochs": scored[-1], "seed": seed}
+    return by_key(
+        progress | by_key(study.judge(each, features, held_out) for each in ruled)
+        for progress in study.descend(model, features, train, **recipe)
+        if progress["epoch"] in scored
+    )
+
+
+def at_best_rate(head, k):
+    """The chosen rate, and every seed's run at it."""
+
+    def run(rate, seed=0):
+        return study.stored(learn, head, k, rate, seed, scored)
+
+    rate = 3e-3
+    if profile != "demo":
+        rate, _ = best_rate(lambda rate: run(rate)["held_out_loss"][-1].min(), rate)
+    return by_key(run(rate, seed) for seed in range(seeds)) | {"rate": rate}
+
+
+# %%
+DECOMPOSING = ["mpn_cov", "deepcov"]
+learnt = {(head, k): at_best_rate(head, k) for head in DECOMPOSING for k in (1, K) if study}
+
+
+# %% jupyter={"source_hidden": true}
+# The tables, the learning curves and the sentences
+def chosen_rule(row):
+    """The number of the rule with the least held-out loss, over all the seeds."""
+    return learnt[row]["held_out_loss"][:, -1].mean(0).argmin()
+
+
+def right(row, scoring=-1, rule=None):
+    """Whether each seed was right on each test image: (seeds, images)."""
+    rule = chosen_rule(row) if rule is None else rule
+    return learnt[row]["guesses"][:, scoring, rule] == study.labels[study.test].numpy()
+
+
+def against_none(head, scoring=-1, rule=None):
+    pair = right((head, K), scoring, rule), right((head, 1), scoring)
+    return paired_difference(*pair, groups=study.groups["test"])
+
+
+def show_rules(notes):
+    rows = [
+        {
+            "head": head,
+            "Rule": name + " (chosen)" * int(rule == chosen_rule((head, K))),
+            "Held-out loss": f"{learnt[head, K]['held_out_loss'][:, -1, rule].mean():.3f}",
+            "Held-out top-1": f"{learnt[head, K]['held_out_top1'][:, -1, rule].mean():.1f}",
+            "Test top-1": f"{100 * right((head, K), rule=rule).mean():.1f}",
+            "Against no ReDro": points(against_none(head, rule=rule)),
+        }
+        for head in DECOMPOSING
+        for rule, name in enumerate(RULES)
+    ]
+    words = {"caption": f"ReDro with {K} groups, under each rule for evaluation.", "notes": notes}
+    display(save_table(pd.DataFrame(rows), "14_claims_redro_rules", profile, figures_dir, **words))
+
+
+def show_curves(notes):
+    fig, axes = plt.subplots(len(DECOMPOSING), 2, figsize=(8.4, 5.6), sharey=True, sharex="col")
+    rows = []
+    for (head, k), runs in learnt.items():
+        seconds, loss = runs["seconds"].mean(0), runs["train_loss"].mean(0)
+        curve = pd.DataFrame(
+            vars(accuracy_interval(right((head, k), scoring), groups=study.groups["test"]))
+            for scoring in range(len(scored))
+        )
+        label, colour = ("no ReDro", "C0") if k == 1 else (f"ReDro, k = {k}", "C1")
+        for ax, x in zip(axes[DECOMPOSING.index(head)], (scored, seconds), strict=True):
+            ax.plot(x, curve["mean"], "o-", color=colour, markersize=3, label=label)
+            ax.fill_between(x, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
+            ax.set_title(head_label(head))
+        rows.append(
+            {"head": head, "k": k, "Rate": f"{runs['rate']:.2g}"}
+            | {f"Epoch {n}": f"{top1:.1f}" for n, top1 in zip(scored, curve["mean"], strict=True)}
+            | {"Training loss": f"{loss[-1]:.3f}", "CPU seconds": f"{seconds[-1]:.0f}"}
+        )
+    axes[0, 0].legend()
+    axes[-1, 0].set_xlabel("epochs")
+    axes[-1, 1].set_xlabel("CPU seconds of training")
+    fig.supylabel("top-1 accuracy (%)", fontsize="medium")
+    name = "14_claims_redro_learning"
+    save_figure(fig, name, profile, figures_dir, note=" ".join(["95% intervals.", *notes]))
+    words = {"caption": "Top-1 accuracy (%) under the chosen rule.", "notes": notes}
+    display(save_table(pd.DataFrame(rows), name, profile, figures_dir, **words))
+
+
+if study:
+    notes = [
+        f"Gradient steps on a frozen {backbone_label(study.backbone.partition('.')[0])} at "
+        f"{study.image_size} pixels, d = {study.dim}. Seeds: {seeds}. A held-out fifth of the "
+        "training images chose the rates and the rules. This is not the paper's experiment.",
+        study.describe(),
+    ]
+    show_curves(notes)
+    show_rules(notes)
+    redro_summary = Summary()
+    for head in DECOMPOSING:
+        ours, plain = learnt[head, K], learnt[head, 1]
+        early, late = against_none(head, 0), against_none(head)
+        redro_summary.say(
+            "Does ReDro improve the accuracy?",
+            f"{head_label(head)} with {K} groups, against none, is {points(early)} points at epoch "
+            f"{scored[0]}. At epoch {scored[-1]} it is {points(late)}, which is {late.verdict}. An "
+            f"epoch takes {ours['seconds'][:, -1].sum() / plain['seconds'][:, -1].sum():.2f} of "
+            f'the time. Held-out images chose the rule "{RULES[chosen_rule((head, K))]}".',
+        )
+    redro_summary.save("14_claims_redro_summary", profile, figures_dir, notes)

@@ -1,105 +1,70 @@
-"""For notebooks that measure more than runs can: frozen features, a probe, and stored results."""
+"""For notebooks that measure more than a run reports: a run's parts in memory, and a store."""
 
 import ast
 import inspect
 import textwrap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from types import SimpleNamespace
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from tqdm import tqdm
 
 from spdlib.backbone import outline
+from spdlib.datasets import Split, image_groups
 from spdlib.grid import Block, Experiment, Grid, Method
-from spdlib.probe import Probe, Trial
-from spdlib.probe.fit import judged_images, kernel_sample
-from spdlib.probe.held_out import join_bursts
-from spdlib.probe.pooled import Pooled, centre_and_scale
+from spdlib.model import Model
+from spdlib.probe.held_out import draw_sample, fit_inverse_temperature, join_bursts
 from spdlib.report.names import dataset_label
 from spdlib.store import digest, locked, replacing
-from spdlib.training.features import FeatureCache
+from spdlib.training import Run, RunConfig
+from spdlib.training.batches import Key
+from spdlib.training.loop import Trainer
 from spdlib.training.machine import set_up
-from spdlib.training.probing import Probing
-from spdlib.training.setting import Setting
-
-
-@dataclass(frozen=True)
-class Fit:
-    """A probe's held-out trial, and its classifier: logits = ((v − mean)·scale)·weightᵀ + bias."""
-
-    trial: Trial
-    mean: Tensor
-    scale: Tensor
-    weight: Tensor
-    bias: Tensor
-
-    def logits(self, vectors: Tensor) -> Tensor:
-        return ((vectors - self.mean) * self.scale) @ self.weight.T + self.bias
-
-
-@torch.no_grad()
-def fit_probe(parts: Sequence[Tensor], labels: Tensor, groups: Tensor) -> Fit:
-    """The probe of docs/probe.md on vectors (images, features) that are given, one for each source.
-
-    They are centred and share one scale, but are not brought to unit length one by one.
-    """
-    pooled, means, scales = [], [], []
-    unused: Any = None
-    for number, part in enumerate(parts):
-        vectors = part.clone()
-        mean, scale = centre_and_scale(vectors, f"part {number}")
-        means.append(mean)
-        scales.append(scale.expand(part.shape[1]))
-        pooled.append(Pooled("", unused, vectors, vectors @ vectors.T))
-    examples: Any = SimpleNamespace(labels=labels)
-    probe = Probe(pooled, examples, int(labels.max()) + 1, groups)
-    trial = probe.best_trial()
-    return Fit(trial, torch.cat(means), torch.cat(scales), *probe.classifier(trial, unused))
 
 
 class Study:
-    """One dataset as one frozen backbone sees it. The training images come first, then the test's.
+    """One dataset and one backbone. `train` and `test` index the labels and the features.
 
-    Nothing is read or computed until a result is missing from the store. Of a split with more
-    than 2,000 images, a seeded sample of that size is used.
+    Unless the study is `whole`, a large split is cut to the probe's seeded sample.
     """
 
-    def __init__(self, grid: Grid, dataset: str, backbone: str, image_size: int | None) -> None:
-        method = Method("isice", fit="probe", image_size=image_size)
-        block = Block([dataset], [backbone], [method])
-        cells = grid.cells(Experiment("study", block))
-        self.cell = next(c for c in cells if (c.dataset, c.backbone) == (dataset, backbone))
-        self.dataset, self.backbone = dataset, backbone
-        self.image_size = self.cell.config.recipe.image_size
-        self.dim: int = self.cell.dim
-        self.sources = outline(self.cell.config.resolved().backbone).sources
-        self.folder = grid.runs_dir / "cache" / "studies" / str(self.cell.run_id)
-
-        assert self.cell.data is not None
-        train, test = (torch.tensor(s.labels) for s in (self.cell.data.train, self.cell.data.test))
-        self._train, self._test = kernel_sample(train), judged_images(train, test)
-        self.train_labels, self.test_labels = train[self._train], test[self._test]
+    def __init__(
+        self, grid: Grid, dataset: str, backbone: str, image_size: int | None, whole: bool = False
+    ) -> None:
+        method = Method("isice", fit="probe", image_size=image_size, weighting=[])
+        cells = grid.cells(Experiment("study", Block([dataset], [backbone], [method])))
+        cell = next(c for c in cells if (c.dataset, c.backbone) == (dataset, backbone))
+        if (data := cell.data) is None:
+            raise FileNotFoundError(cell.missing)
+        train, test = (data.train, data.test) if whole else _samples(data.train, data.test)
+        self.run = Run(cell.config, replace(data, train=train, test=test, val=None))
+        self.dataset, self.backbone, self.dim = dataset, self.run.config.backbone, cell.dim
+        self.image_size, self.sources = self.run.image_size, outline(self.backbone).sources
+        self.labels, self.classes = torch.tensor(train.labels + test.labels), len(data.classes)
+        self.train, self.test = torch.arange(len(self.labels)).split([len(train), len(test)])
 
     def describe(self) -> str:
         """The images, in a sentence for a table's notes."""
-        assert self.cell.data is not None
-        sample = "a sample of " * self.cell.data.is_sample
+        sample = "a sample of " * self.run.dataset.is_sample
         return (
-            f"{dataset_label(self.dataset)}: {sample}{len(self.train_labels.unique())} classes, "
-            f"{len(self._train):,} training and {len(self._test):,} test images."
+            f"{dataset_label(self.dataset)}: {sample}{len(self.labels.unique())} classes, "
+            f"{len(self.train):,} training and {len(self.test):,} test images."
         )
 
-    def stored(self, measure: Callable[..., dict[str, Any]], *args: Any, **options: Any) -> Any:
+    def stored(self, measure: Callable[..., Mapping[str, Any]], *args: Any, **options: Any) -> Any:
         """`measure(self, *args, **options)`, a dict of arrays, computed once and then read.
 
         The store's key holds the arguments and the code of every function among them, so editing
         one of those measures again. Editing a function that they call does not.
         """
-        path = self.folder / f"{digest(_identity([measure, *args, options]))}.npz"
+        key = digest(_identity([measure, *args, options]))
+        path = self.run.config.runs_dir / "cache" / "studies" / self.run.id / f"{key}.npz"
         with locked(path):
             if not path.exists():
                 result = measure(self, *args, **options)
@@ -108,78 +73,113 @@ class Study:
         return dict(np.load(path))
 
     def features(self, source: str = "last") -> Tensor:
-        """A source's feature maps, in float16: (images, channels, h, w)."""
-        splits = [self._setting.dataset.train, self._setting.dataset.test]
-        train, test = self._setting.features(self._cache, splits, [source])
-        batches = [*map(Tensor.half, train.batches(source, self._train))]
-        return torch.cat([*batches, *map(Tensor.half, test.batches(source, self._test))])
+        """A source's feature maps, in float16 on the CPU: (images, channels, h, w)."""
+        data = self.run.dataset
+        stored = self.run.cache.features(data.train + data.test, [source], mirror=False)
+        return torch.cat([maps[source].half().cpu() for maps in stored.batches()])
 
     @cached_property
-    def means(self) -> Tensor:
-        """The last stage's mean over positions: (images, channels)."""
-        return torch.cat([x.float().mean((2, 3)) for x in self.features().split(16)])
+    def groups(self) -> dict[str, np.ndarray]:
+        """For "train" and for "test", a number for each image, which shots of one scene share."""
+        return self.stored(_groups)
 
-    @cached_property
-    @torch.no_grad()
-    def projected(self) -> Tensor:
-        """The last stage on the probe's `dim` principal directions: (images, dim, positions)."""
-        projection = self._probing.parts["last"].branch.projection
-        return torch.cat([projection(x.float()).flatten(2) for x in self.features().split(16)])
+    def hold_out(self, seed: int) -> tuple[Tensor, Tensor]:
+        """The training images without and within a fifth of their groups. Each seed has another."""
+        numbers = np.unique(self.groups["train"], return_inverse=True)[1]
+        aside = torch.tensor(numbers % 5 == seed % 5)
+        return self.train[~aside], self.train[aside]
 
-    @cached_property
-    def spectra(self) -> tuple[Tensor, Tensor]:
-        """The eigenvalues (images, s) and eigenvectors (images, dim, s) of each Σ/tr Σ.
+    def descend(
+        self, model: Model, inputs: Tensor, images: Tensor, **parameters: Any
+    ) -> Iterator[dict[str, float]]:
+        """Train on `inputs[images]`, on their device, with these parameters of 06_train.
 
-        The other dim − s eigenvalues are 0, because n centred positions span n − 1 directions.
+        After each epoch this yields its number, its loss, and the training's CPU seconds so far.
         """
-        values, vectors = [], []
-        for x in self.projected.split(16):
-            x = x.double() - x.mean(2, keepdim=True, dtype=torch.float64)
-            x = x / x.norm(dim=(1, 2), keepdim=True)
-            if x.shape[2] > x.shape[1]:
-                a, u = torch.linalg.eigh(x @ x.mT)
-            else:
-                a, v = torch.linalg.eigh(x.mT @ x)
-                a, u = a[:, 1:], torch.nn.functional.normalize(x @ v[..., 1:], dim=1)
-            values.append(a.clamp_min(0))
-            vectors.append(u.float())
-        return torch.cat(values), torch.cat(vectors)
+        config, seconds = RunConfig(**parameters, device=str(inputs.device)), 0.0
+        feed: Any = _InMemory(inputs, self.labels, images, bool(config.flip))
+        trainer = Trainer(model, config, set_up(config), feed, feed, is_scored=images >= 0)
+        for epoch in range(1, config.recipe.epochs + 1):
+            start = time.process_time()
+            loss, _ = trainer.train_epoch(epoch, tqdm(disable=True))
+            seconds += time.process_time() - start
+            yield {"epoch": epoch, "train_loss": loss, "seconds": seconds}
 
-    @property
-    def train_groups(self) -> Tensor:
-        """A number for each training image, which shots of one scene share."""
-        return self._probing.groups[self._train]
+    @torch.no_grad()
+    def judge(self, model: nn.Module, inputs: Tensor, held_out: Tensor) -> dict[str, Any]:
+        """How `model` does on the held-out images, and its guesses for the test images.
 
-    def test_groups(self) -> Tensor:
-        """The same for the test images, whose intervals must not count such shots apart."""
-        means = self.means[len(self._train) :]
-        return join_bursts(means, self.test_labels, torch.arange(len(means)))
+        The loss is the cross-entropy at the best temperature, so confidence alone can't raise it.
+        """
+        model.eval()
+        with set_up(RunConfig(device=str(inputs.device))).autocast():
+            batches = torch.cat([held_out, self.test]).split(64)
+            logits = torch.cat([model(inputs[batch].float()) for batch in batches]).float().cpu()
+        scores, labels = logits[: len(held_out)], self.labels[held_out]
+        scores = (scores - scores.mean(1, keepdim=True)) / scores.std(1).mean()
+        loss = cross_entropy(fit_inverse_temperature(scores, labels) * scores, labels)
+        return {
+            "held_out_loss": loss.item(),
+            "held_out_top1": 100 * (scores.argmax(1) == labels).double().mean().item(),
+            "guesses": logits[len(held_out) :].argmax(1).int(),
+        }
 
-    def score(self, *parts: Tensor) -> dict[str, Any]:
-        """Fit a probe to the vectors of the training images, and guess the test images' classes."""
-        count = len(self._train)
-        fit = fit_probe([part[:count] for part in parts], self.train_labels, self.train_groups)
-        guesses = fit.logits(torch.cat([part[count:] for part in parts], 1)).argmax(1)
-        return {"guesses": guesses, "held_out_loss": fit.trial.loss, "penalty": fit.trial.penalty}
 
-    def release(self) -> None:
-        """Free the memory of the features, which are read again if they are needed."""
-        for name in ("means", "projected", "spectra", "_probing", "_cache", "_setting"):
-            vars(self).pop(name, None)
+def best_rate(loss: Callable[[float], float], start: float) -> tuple[float, list[float]]:
+    """Move from `start` by factors of 3 until the rates on both sides have a higher `loss`.
 
-    @cached_property
-    def _cache(self) -> FeatureCache:
-        config = self.cell.config.model_copy(update={"sources": ("last",), "device": "cpu"})
-        return FeatureCache(config.resolved(), set_up(config))
+    Returns that rate, and all that were tried.
+    """
+    loss_at = cache(lambda rung: float(loss(start * 3**rung)))
+    low, high = 0, 1
+    while (best := min(range(low, high + 1), key=loss_at)) in (low, high):
+        if high - low == 10:
+            raise ValueError(f"the loss has no minimum near a rate of {start:g}")
+        low, high = (low - 1, high) if best == low else (low, high + 1)
+    return start * 3**best, [start * 3**rung for rung in range(low, high + 1)]
 
-    @cached_property
-    def _setting(self) -> Setting:
-        cache = self._cache
-        return Setting(cache.config, self.cell.data, cache.machine, cache.description)  # type: ignore[arg-type]
 
-    @cached_property
-    def _probing(self) -> Probing:
-        return Probing(self._setting, self._cache)
+def by_key(rows: Iterable[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """Dicts with the same keys -> one dict of their stacked values."""
+    rows = list(rows)
+    return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+
+
+class _InMemory:
+    """In the place of a `Feed`: batches of `inputs[images]`, which need no decoding."""
+
+    def __init__(self, inputs: Tensor, labels: Tensor, images: Tensor, flip: bool) -> None:
+        self.inputs, self.flip, self.size = inputs, flip, len(images)
+        self.labels, self.images = labels.to(inputs.device), images.to(inputs.device)
+
+    def __call__(self, batches: list[list[Key]]) -> Iterator[tuple[Tensor, Tensor]]:
+        keys = torch.tensor([key for batch in batches for key in batch], device=self.inputs.device)
+        for batch in keys.split([len(batch) for batch in batches]):
+            images, mirrored = self.images[batch[:, 0]], batch[:, 1] % 2 == 1
+            x = self.inputs[images]
+            if self.flip:
+                x = torch.where(mirrored[:, None, None, None], x.flip(-1), x)
+            yield x.to(torch.float32, memory_format=torch.channels_last), self.labels[images]
+
+
+def _samples(train: Split, test: Split) -> tuple[Split, Split]:
+    """The probe's sample of the training images, and one of the test images of those classes."""
+
+    def sample(split: Split, classes: list[int]) -> Split:
+        labels = torch.tensor(split.labels)
+        known = torch.isin(labels, torch.tensor(classes)).nonzero()[:, 0]
+        kept = known[draw_sample(labels[known])].tolist()
+        return Split([split.paths[i] for i in kept], labels[kept].tolist())
+
+    train = sample(train, train.labels)
+    return train, sample(test, train.labels)
+
+
+def _groups(study: Study) -> dict[str, Tensor]:
+    data, features = study.run.dataset, study.features()[len(study.train) :]
+    means, by_files = features.mean((2, 3), dtype=torch.float32), image_groups(data, data.test)
+    of_test = join_bursts(means, study.labels[study.test], torch.tensor(by_files))
+    return {"train": study.run.groups, "test": of_test}
 
 
 def _identity(value: Any) -> Any:
