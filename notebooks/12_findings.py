@@ -303,7 +303,9 @@ def probe_run(study, head, sources):
 def linear_script(study):
     """Logistic regression on the backbone's usual summary: its class token, or else its mean."""
     x = study.features("token" if "token" in study.sources else "last").float().mean((2, 3))
-    script = make_pipeline(StandardScaler(), LogisticRegressionCV(max_iter=1000))
+    script = make_pipeline(
+        StandardScaler(), LogisticRegressionCV(scoring="accuracy", max_iter=1000)
+    )
     return {"guesses": script.fit(x[study.train], study.labels[study.train]).predict(x[study.test])}
 
 

@@ -382,15 +382,16 @@ summary.save("14_claims_summary", profile, figures_dir, notes + method_notes(gri
 #
 # With k groups, a classifier's weight between two channels sees data in about one step of k. So
 # ReDro needs more steps, and a short run would make it look worse than it is. Here a reduction
-# layer and a classifier learn on ResNet-18's features at 448 pixels, with 8 groups and with none.
+# layer and a classifier learn on ResNet-18's frozen features, with 8 groups and with none. There
+# are 128 channels and 144 positions, so the matrix has full rank.
 #
 # The paper's rule for evaluation is not known, so we score each trained model under four: the
 # **full** matrix; **fixed** groups; the mean over **four masks** of random groups; and the full
 # matrix **scaled**, with its entries off the diagonal multiplied by their chance of being kept, as
 # in dropout. A held-out fifth of the training images chooses the rate and the rule.
 #
-# This runs on the CPU, since a GPU decomposes large matrices one at a time. It takes most of an
-# hour of one core for 500 training images, so `quick` runs it only on the first dataset that
+# This runs on the CPU, since a GPU decomposes large matrices one at a time. It takes a quarter
+# of an hour of one core for 500 training images, so `quick` runs it only on the first dataset that
 # `DATASETS` names. The demo runs a token version.
 
 # %%
@@ -399,7 +400,7 @@ study, seeds, scored = None, max(3, grid.profile.seeds), [3, 6, 12, 24, 36, 48]
 if profile == "demo":
     study, seeds, scored = Study(grid, "demo", grid.profile.backbones[0], None), 1, [1]
 elif profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
-    study = Study(grid, named[0], grid.profile.backbones[0], 448)
+    study = Study(grid, named[0], grid.profile.backbones[0], 384)
 
 
 class UnderRule(torch.nn.Module):
@@ -422,7 +423,7 @@ def learn(study, head, k, rate, seed, scored):
     """Train one model. Its scores have the shape (scored epochs, rules, ...)."""
     features, (train, held_out) = study.features(), study.hold_out(seed)
     torch.manual_seed(seed)
-    pooling = create_head(head, features.shape[1], study.dim, redro=k)
+    pooling = create_head(head, features.shape[1], study.dim // 2, redro=k)
     model = Model(torch.nn.Identity(), pooling, study.classes)
     ruled = [UnderRule(model, rule) for rule in (RULES if k > 1 else ["full"])]
     recipe = {"freeze_backbone": True, "learning_rate": rate, "epochs": scored[-1], "seed": seed}
@@ -517,7 +518,7 @@ def show_curves(notes):
 if study:
     notes = [
         f"Gradient steps on a frozen {backbone_label(study.backbone.partition('.')[0])} at "
-        f"{study.image_size} pixels, d = {study.dim}. Seeds: {seeds}. A held-out fifth of the "
+        f"{study.image_size} pixels, d = {study.dim // 2}. Seeds: {seeds}. A held-out fifth of the "
         "training images chose the rates and the rules. This is not the paper's experiment.",
         study.describe(),
     ]
