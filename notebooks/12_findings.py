@@ -70,16 +70,12 @@ import numpy as np
 import pandas as pd
 import torch
 from IPython.display import display
-from sklearn.linear_model import LogisticRegressionCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from torch.nn.functional import normalize
 
 from spdlib import ProbeClassifier, create_head, reference
 from spdlib.functional.triangle import upper_triangle
 from spdlib.grid import Grid
-from spdlib.model import Model
-from spdlib.notebook.study import Study, best_rate
+from spdlib.notebook.study import Study, attentive, linear_script
 from spdlib.notebook.summary import points
 from spdlib.notebook.teaching import check, head_matrix
 from spdlib.report import head_colour, literal, save_figure, save_table, use_style
@@ -288,9 +284,10 @@ def probe(study, pool, shuffled=False):
 
 
 # %% [markdown]
-# The first-order rivals see all of the backbone's channels. The linear script is what most people
-# would write. The head `attentive` learns which positions to average, so it takes gradient steps:
-# a held-out fifth chooses its rate, and it is then trained again on all the training images.
+# The first-order rivals see all of the backbone's channels. GAP, GeM and the class token go through
+# the probe. The "linear script" is a logistic regression, as most people would write it. The head
+# `attentive` learns which positions to average, by gradient steps at a rate that held-out images
+# choose.
 
 
 # %%
@@ -298,35 +295,6 @@ def probe_run(study, head, sources):
     """An ordinary probe run, which can also join the class token to a head's vectors."""
     run = study.run.variant(head=head, sources=sources, dim=study.dim if head == "isice" else None)
     return {"guesses": read_predictions(run.fit())["top_classes"][:, 0]}
-
-
-def linear_script(study):
-    """Logistic regression on the backbone's usual summary: its class token, or else its mean."""
-    x = study.features("token" if "token" in study.sources else "last").float().mean((2, 3))
-    script = make_pipeline(
-        StandardScaler(), LogisticRegressionCV(scoring="accuracy", max_iter=1000)
-    )
-    return {"guesses": script.fit(x[study.train], study.labels[study.train]).predict(x[study.test])}
-
-
-def attentive(study, epochs):
-    features = study.features().to(study.run.machine.device)
-    train, held_out = study.hold_out(seed=0)
-    recipe = {"epochs": epochs, "schedule": "cosine", "warmup_epochs": epochs // 5}
-    recipe |= {"freeze_backbone": True, "label_smoothing": 0.1}
-    recipe |= {"weight_decay": 0.05, "classifier_weight_decay": 0.05}
-
-    def trained(rate, images):
-        torch.manual_seed(0)
-        pooling = create_head("attentive", features.shape[1])
-        model = Model(torch.nn.Identity(), pooling, study.classes)
-        list(study.descend(model, features, images, learning_rate=rate, **recipe))
-        return study.judge(model, features, held_out)
-
-    rate = 0.01
-    if epochs > 1:
-        rate, _ = best_rate(lambda rate: trained(rate, train)["held_out_loss"], rate)
-    return {"guesses": trained(rate, study.train)["guesses"], "rate": rate}
 
 
 # %% jupyter={"source_hidden": true}
@@ -474,7 +442,7 @@ def fact(name, form, some=studies):
 #
 # iSICE gets a transformer's class token, as it does in any probe run. Its rival is whichever
 # first-order row scored highest on the test images. That choice flatters the rival, so a gain over
-# it is a cautious one. Here all positions count the same; [notebook 16](16_weights.ipynb) weighs
+# it is a cautious one. Here all positions count the same; [notebook 16](16_where_to_look.ipynb) weighs
 # them.
 
 # %%

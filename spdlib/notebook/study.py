@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
@@ -18,6 +21,7 @@ from tqdm import tqdm
 from spdlib.backbone import outline
 from spdlib.datasets import Split, image_groups
 from spdlib.grid import Block, Experiment, Grid, Method
+from spdlib.heads import create_head
 from spdlib.model import Model
 from spdlib.probe.held_out import draw_sample, fit_inverse_temperature, join_bursts
 from spdlib.report.names import dataset_label
@@ -123,6 +127,32 @@ class Study:
             "held_out_top1": 100 * (scores.argmax(1) == labels).double().mean().item(),
             "guesses": logits[len(held_out) :].argmax(1).int(),
         }
+
+
+def linear_script(study: Study) -> dict[str, Any]:
+    """Logistic regression on the backbone's usual summary: its class token, or else its mean."""
+    x = study.features("token" if "token" in study.sources else "last").float().mean((2, 3))
+    script = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="accuracy", max_iter=999))
+    return {"guesses": script.fit(x[study.train], study.labels[study.train]).predict(x[study.test])}
+
+
+def attentive(study: Study, epochs: int) -> dict[str, Any]:
+    """The head `attentive`, trained on all the training images at the rate that a fifth chose."""
+    features, (train, held_out) = study.features().to(study.run.machine.device), study.hold_out(0)
+    recipe = {"epochs": epochs, "schedule": "cosine", "warmup_epochs": epochs // 5}
+    recipe |= {"weight_decay": 0.05, "classifier_weight_decay": 0.05, "label_smoothing": 0.1}
+
+    def trained(rate: float, images: Tensor) -> dict[str, Any]:
+        torch.manual_seed(0)
+        model = Model(nn.Identity(), create_head("attentive", features.shape[1]), study.classes)
+        steps = recipe | {"learning_rate": rate, "freeze_backbone": True}
+        list(study.descend(model, features, images, **steps))
+        return study.judge(model, features, held_out)
+
+    rate = 0.01
+    if epochs > 1:  # One epoch only shows that the code runs.
+        rate, _ = best_rate(lambda rate: trained(rate, train)["held_out_loss"], rate)
+    return {"guesses": trained(rate, study.train)["guesses"], "rate": rate}
 
 
 def best_rate(loss: Callable[[float], float], start: float) -> tuple[float, list[float]]:
