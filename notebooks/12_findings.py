@@ -442,8 +442,8 @@ def fact(name, form, some=studies):
 #
 # iSICE gets a transformer's class token, as it does in any probe run. Its rival is whichever
 # first-order row scored highest on the test images. That choice flatters the rival, so a gain over
-# it is a cautious one. Here all positions count the same; [notebook 16](16_where_to_look.ipynb) weighs
-# them.
+# it is a cautious one. Here all positions count the same.
+# [Notebook 16](16_where_to_look.ipynb) weighs them.
 
 # %%
 FIRST_ORDER = ["linear script", "GAP", "GeM", "attentive", "class token", "GAP + token"]
