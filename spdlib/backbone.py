@@ -81,10 +81,9 @@ class Backbone(nn.Module):
         if spec["is_vit"]:
             model: Any = timm.create_model(**options)
             self.body = _Tokens(model, layers, spec["late_norm"], "attention" in sources)
-            self.channels = dict.fromkeys(_outline_of_vit(model).sources, model.embed_dim)
-            norm = "with no" if _is_identity(model.norm) else "after the"
-            self.cut = f"patch tokens {norm} final norm"
-            offered = [*self.channels, *["attention"] * _outline_of_vit(model).has_attention]
+            offers, self.cut = _outline_of_vit(model), self.body.cut
+            self.channels = dict.fromkeys(offers.sources, model.embed_dim)
+            offered = [*offers.sources, *["attention"] * offers.has_attention]
         else:
             stages = ["previous", "last"] if "previous" in sources else ["last"]
             # VGG's last feature map in timm is its final max-pool, which is left out.
@@ -259,8 +258,12 @@ class _Tokens(nn.Module):
 
     def __init__(self, model: Any, layers: int, late_norm: bool, attention: bool) -> None:
         super().__init__()
-        if late_norm and _is_identity(model.norm):
-            model.norm = getattr(model, "fc_norm", model.norm)
+        self.cut = "patch tokens, as forward_features gives them"
+        if hasattr(model, "fc_norm"):
+            if late_norm and _is_identity(model.norm):
+                model.norm = model.fc_norm
+            norm = "with no" if _is_identity(model.norm) else "after the"
+            self.cut = f"patch tokens {norm} final norm"
         self.indices = model.prune_intermediate_layers(layers, prune_norm=False)
         offers = _outline_of_vit(model)
         self.has_token = "token" in offers.sources

@@ -171,6 +171,14 @@ def test_a_vit_is_cut_where_forward_features_ends_and_is_normalised(name):
     assert not [name for name, p in backbone.named_parameters() if p.grad is None]
 
 
+@pytest.mark.parametrize("name", ["deepseek_vit_412m", "qwen3_vit_88m", "qwen3_vit_88m_enc"])
+def test_a_language_models_encoder_is_cut_at_its_patch_tokens(name):
+    backbone = create_backbone(name, False, depth=1).eval()
+    whole, images = timm.create_model(name, depth=1).eval(), torch.randn(1, 3, 224, 224)
+    whole.load_state_dict(backbone.body.model.state_dict(), strict=False)
+    torch.testing.assert_close(backbone(images), nchw(whole.forward_features(images)))
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, {}) for name in VITS if VITS[name] and "tnt" not in name]

@@ -96,11 +96,13 @@ def test_evaluate_leaves_out_what_the_run_has_seen(run, tmp_path, capsys):
     shutil.copy(images / "train/a_red/3.png", fresh / "a_red/renamed.png")
     (fresh / "white").mkdir()
     Image.new("RGB", (64, 64), "white").save(fresh / "white/only.png")
-    cli.main(["evaluate", str(run), str(fresh)])
+    cli.main(["evaluate", str(run), str(fresh), "-o", str(tmp_path / "out.csv")])
     output = capsys.readouterr().out
     assert "was trained on them: 1 (a_red/renamed.png)" in output
-    assert "has no class white: 1 (white/only.png)" in output
+    assert "does not have their class: 1 (white/only.png)" in output
     assert f"Accuracy: {result_of(run)['top1']:.1f}% of 18 images" in output
+    rows = rows_of(tmp_path / "out.csv")
+    assert len(rows) == 20 and all(bool(row["left_out"]) != bool(row[str(run)]) for row in rows)
     with pytest.raises(SystemExit, match="left to score"):
         cli.main(["evaluate", str(run), str(images / "train")])
 

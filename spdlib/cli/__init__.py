@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = add("evaluate", "score a run, or compare two, on labelled images")
     evaluate.add_argument("runs", type=_path, nargs="+", metavar="run", help="one folder or two")
     evaluate.add_argument("folder", type=_path, help="class folders, or images with a table")
+    evaluate.add_argument("-o", "--output", type=_path, help="a CSV file with a row for each image")
     evaluate.add_argument("--labels-from", help="the column or level of folders with the labels")
     evaluate.add_argument("--groups-from", help="the column or level that names a patient or scene")
     evaluate.add_argument("--exclude", action="append", help="a pattern of files to leave out")

@@ -5,7 +5,7 @@ import hashlib
 import io
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,10 +34,10 @@ def label_images(
 ) -> None:
     """Write a row for each image. One that can't be read gets empty cells, and an error at last."""
     files: list[Any] = list(dict.fromkeys(each_image(images)))
-    with _writing(output) as text:
+    with writing_table(output) if output else nullcontext(sys.stdout) as table:
         model = load_model(run, head).to(choose_device(device, fall_back=True))
         answers = ask(model, files)
-        writer = csv.writer(text, lineterminator="\n")
+        writer = csv.writer(table, lineterminator="\n")
         writer.writerow(["file", "label", "probability", "unfamiliar"])
         for file, (label, probability, unfamiliar, _) in zip(files, answers, strict=True):
             sureness = None if probability is None else f"{probability:.4f}"
@@ -74,14 +74,11 @@ def _answers(model: TrainedModel, files: Sequence[Path]) -> list[Answer]:
 
 
 @contextmanager
-def _writing(output: Path | None) -> Iterator[Any]:
-    """A stream for the table. A file is replaced only if it is, byte for byte, as it was written.
+def writing_table(output: Path) -> Iterator[Any]:
+    """A stream that replaces `output` only if that is, byte for byte, a table that it wrote.
 
     A hidden file beside it keeps its checksum, since people correct the labels in place.
     """
-    if output is None:
-        yield sys.stdout
-        return
     if output.exists() and not output.is_file():  # such as /dev/stdout, which can't be replaced
         with output.open("w", encoding="utf-8", errors="replace", newline="") as stream:
             yield stream
