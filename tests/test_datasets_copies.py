@@ -18,8 +18,6 @@ from spdlib.datasets import (
     load_dataset,
     near_copy_groups,
     survey,
-    turned,
-    upright,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -56,11 +54,13 @@ def test_near_copies_stay_on_one_side_of_our_splits(tmp_path, change):
     for number in range(20):
         folder = tmp_path / "ab"[number % 2]
         save(photograph(number), folder / f"{number}.png")
-        save(CHANGES[change](photograph(number)), folder / f"{number}.jpg")
+        save(CHANGES[change](photograph(number)), folder / f"{number} copy.jpg")
     for val_fraction in (None, 0.25):
         dataset = load_dataset("folder", tmp_path, val_fraction=val_fraction)
         check_images(dataset)
-        train, test = ([Path(p).stem for p in s.paths] for s in (dataset.train, dataset.test))
+        train, test = (
+            [Path(p).stem[:2].strip() for p in s.paths] for s in (dataset.train, dataset.test)
+        )
         assert len(test) == 8 and set(train).isdisjoint(test)
         groups = near_copy_groups(dataset)
         assert len(set(zip(groups, train, strict=True))) == len(set(groups)) == len(train) / 2
@@ -103,7 +103,7 @@ def test_parts_at_any_angle_on_a_belt_are_no_turned_copies():
     part, generator = photograph(0).resize((160, 160)), np.random.default_rng(0)
     shots = [ImageOps.crop(part.rotate(angle), 32) for angle in generator.uniform(0, 360, 80)]
     small = np.stack([shot.resize((survey.SIDE,) * 2) for shot in shots])
-    assert turned.turned_pairs(small, np.full(80, 20)) == []
+    assert copies.similar_pairs(small, [40] * 80) == []
 
 
 @given(st.integers(0, 2**31), st.integers(2, 12))
@@ -138,8 +138,7 @@ def test_parts_under_a_fixed_camera_are_no_copies():
 
 
 def test_a_large_set_is_searched_in_blocks(monkeypatch):
-    monkeypatch.setattr(upright, "BLOCK", 64)
-    monkeypatch.setattr(turned, "BLOCK", 64)
+    monkeypatch.setattr(copies, "BLOCK", 64)
     images = [photograph(number) for number in range(600)]
     images += [ImageOps.mirror(image).resize((50, 50)) for image in images[:50]]
     images += [image.rotate(90).resize((50, 50)) for image in images[50:100]]
@@ -154,9 +153,9 @@ def test_each_image_is_decoded_once_even_across_processes(tmp_path, monkeypatch)
     write_classes(tmp_path / "data", "a", "b", count=8)
     findings = []
     for _ in range(2):
-        monkeypatch.setattr(survey, "_findings", {})  # as in a new process
+        monkeypatch.setattr(survey, "_by_content", {})  # as in a new process
         check_images(load_dataset("folder", tmp_path / "data", val_fraction=0.25))
-        findings.append(survey._findings)
+        findings.append(survey._by_content)
     assert len(decoded) == 16 and findings[0] == findings[1]
     (tmp_path / "data/a/0.png").write_text("damaged")
     with pytest.raises(ValueError, match=r"a/0\.png: it is damaged"):

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 from image_trees import write_classes
 
-from spdlib.datasets import DATASETS, OFFICIAL, download, fetch, load_dataset
-from spdlib.datasets.record import Counts, Source
+from spdlib.datasets import DATASETS, OFFICIAL, download, load_dataset
+from spdlib.datasets.catalog import Counts, Source
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,7 +30,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write({"cut": body[: fetch.CHUNK + 9], "corrupt": body[::-1]}.get(fault, body))
+        self.wfile.write(
+            {"cut": body[: download.CHUNK + 9], "corrupt": body[::-1]}.get(fault, body)
+        )
 
     def log_message(self, *arguments):
         pass
@@ -46,7 +48,7 @@ def change(monkeypatch, name, **fields):
 def server(tmp_path, monkeypatch):
     """A loopback server with a tiny DTD, as the only source that the downloader knows."""
     write_classes(tmp_path / "source", "train/a", "train/b", "val/a", "val/b")
-    (tmp_path / "source/padding.txt").write_bytes(random.Random(0).randbytes(7 * fetch.CHUNK))
+    (tmp_path / "source/padding.txt").write_bytes(random.Random(0).randbytes(7 * download.CHUNK))
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as archive:
         archive.add(tmp_path / "source", "dtd")
@@ -58,7 +60,7 @@ def server(tmp_path, monkeypatch):
             change(monkeypatch, name, sources=())
         sources = (Source(server.url, checksums, 0.001),)
         change(monkeypatch, "dtd", sources=sources, counts=Counts(2, 6, 6))
-        monkeypatch.setattr(fetch, "PAUSE", 0)
+        monkeypatch.setattr(download, "PAUSE", 0)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -83,7 +85,7 @@ def test_download_retries_and_resumes(server, data, capsys, faults, starts):
     server.faults = faults
     for _ in range(2):
         assert download.main([str(data)]) == 0
-    assert [start // fetch.CHUNK for start in server.starts] == starts
+    assert [start // download.CHUNK for start in server.starts] == starts
     assert load_dataset("dtd", data).root == data / "dtd/dtd"
     output = capsys.readouterr()
     assert "dtd: already in" in output.out and "100%" in output.err
@@ -99,7 +101,7 @@ def test_a_download_that_stopped_just_before_its_check(server, data):
 
 @pytest.mark.parametrize(("fault", "words"), [("corrupt", "checksum"), ("busy", "503")])
 def test_a_failure_leaves_no_dataset_and_stops_no_other(server, data, capsys, fault, words):
-    server.faults = [fault] * fetch.ATTEMPTS
+    server.faults = [fault] * download.ATTEMPTS
     assert download.main([str(data), "dtd", "imagenet100"]) == 1
     output = capsys.readouterr()
     assert words in output.err.splitlines()[-1] and "kaggle" in output.out
@@ -136,13 +138,13 @@ def test_no_member_is_written_outside(tmp_path, name):
     member = tarfile.TarInfo(name.format(tmp_path))
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr(member.name, "text")
-    fetch.unpack(tmp_path / "a.zip", tmp_path / "zip")
+    download.unpack(tmp_path / "a.zip", tmp_path / "zip")
     if name == "link":
         member.type, member.linkname = tarfile.SYMTYPE, ".."
     with tarfile.open(tmp_path / "a.tar", "w") as archive:
         archive.addfile(member)
     with pytest.raises(OSError, match="outside its folder"):
-        fetch.unpack(tmp_path / "a.tar", tmp_path / "tar")
+        download.unpack(tmp_path / "a.tar", tmp_path / "tar")
     assert {path.name for path in tmp_path.iterdir()} == {"a.tar", "a.zip", "tar", "zip"}
 
 

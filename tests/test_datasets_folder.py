@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from image_trees import labelled, write_classes, write_images
 
-from spdlib.datasets import Dataset, Split, check_images, demo, index, load_dataset
+from spdlib.datasets import Dataset, Split, check_images, demo, load_dataset, survey
 from spdlib.datasets.splits import hold_out
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -139,12 +139,11 @@ def test_a_class_without_test_images_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        (["train/a", "train/b", "val/a", "valid/a"], "both val/ and valid/"),
+        (["train/a", "train/b", "val/a", "valid/a"], "both val and valid"),
         (["val/a", "val/b", "test/b"], "no train split"),
-        (["val/a", "val/b"], "trained on, but it is called val"),
-        (["train/a", "train/b", "test"], "test has no class folders"),
+        (["val/a", "val/b"], "no train split"),
         (["."], "has no class folders"),
-        (["a"], "At least two classes"),
+        (["a"], "two or more classes. Its images are in a/"),
     ],
 )
 def test_unusable_layouts(tmp_path, folders, message):
@@ -189,7 +188,7 @@ def test_fingerprint_follows_content_not_place(tmp_path, monkeypatch):
     before = load(tmp_path / "here").fingerprint()
     shutil.copytree(tmp_path / "here", tmp_path / "there", copy_function=shutil.copy)
     with monkeypatch.context() as later:  # when hashes are remembered
-        later.setattr(index.time, "time", lambda: 1e12)
+        later.setattr(survey.time, "time", lambda: 1e12)
         assert load(tmp_path / "there").fingerprint() == before
         write_images(tmp_path, "there/a/0.png")
         os.utime(tmp_path / "there/a/0.png", (1, 1))
@@ -205,7 +204,7 @@ def test_demo_is_written_once(tmp_path):
     dataset = load_dataset("demo", tmp_path)
     check_images(dataset)
     assert (len(dataset.classes), len(dataset.train), len(dataset.test)) == (10, 240, 160)
-    hashes = {index.content_hash(dataset.root / path) for path in dataset.train.paths}
+    hashes = {survey.content_hash(dataset.root / path) for path in dataset.train.paths}
     assert len(hashes) > 230
     written = dataset.root.stat().st_ino
     demo.write_demo(dataset.root)  # as a second process would, having lost the race

@@ -72,6 +72,22 @@ def test_colour_profile(tmp_path, mode):
     assert np.abs(pixels - (0, 0, 255)).max() <= 1
 
 
+def test_a_large_colour_profile(tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() + bytes(1_500_000)
+    assert (
+        shown(tmp_path / "a.png", Image.new("RGB", (8, 8), RED), icc_profile=profile) == RED
+    ).all()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize(("ink", "ground"), [(255, 0), (0, 255)])
+def test_strokes_on_a_transparent_ground_stay_visible(tmp_path, mode, ink, ground):
+    image = Image.new("RGBA", (8, 8), (ink, ink, ink, 0))
+    image.paste((ink, ink, ink, 255), (0, 0, 8, 2))
+    pixels = shown(tmp_path / "a.png", image.convert(mode))
+    assert (pixels[:2] == ink).all() and (pixels[2:] == ground).all()
+
+
 def test_unknown_range_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"a\.tif: its values run from 300 to 300"):
         shown(tmp_path / "a.tif", Image.new("F", (8, 8), 300))

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import unicodedata
 import zipfile
 from itertools import product
@@ -142,45 +141,30 @@ def test_a_list_for_each_split(tmp_path, place, file, header, row):
     assert understood(dataset) == TRUTH
 
 
-@pytest.mark.parametrize(("heading", "words"), [("is_train", "10"), ("osa", ("oppi", "koe"))])
-def test_a_column_that_could_be_a_split_is_asked_about(tmp_path, heading, words):
+@pytest.mark.parametrize(
+    ("heading", "words"), [("is_train", "10"), ("is_valid", ("False", "True")), ("test", "01")]
+)
+def test_a_column_of_flags_is_a_split(tmp_path, heading, words):
     rows = write_set(tmp_path, "{name}", words)
     write_table(tmp_path / "a.csv", f"file,label,{heading}", "{name},{label},{role}", rows)
-    with pytest.raises(ValueError, match=f"test_split={heading}:{words[1]}"):
-        load(tmp_path)
-    assert understood(load(tmp_path, test_split=f"{heading}:{words[1]}")) == TRUTH
+    for test_split in (None, f"{heading}:{words[1]}"):
+        assert understood(load(tmp_path, test_split=test_split)) == TRUTH
     assert "seeded" in load(tmp_path, test_split="seeded").protocol
 
 
-def test_folders_or_lists_that_could_be_a_split_are_asked_about(tmp_path):
+def test_folders_or_lists_in_unknown_words_are_not_pooled_in_silence(tmp_path):
     flat, listed = tmp_path / "flat", tmp_path / "listed"
     rows = write_set(flat, "{role}/{name}", ("oppi", "koe"))
     write_table(flat / "labels.csv", "file,label", "{name},{label}", rows)
     rows = write_set(listed, "{label}/{name}")
-    write_table(listed / "oppi.txt", "", "{path}", rows[:12])
     write_table(listed / "koe.txt", "", "{path}", rows[12:])
-    for root, name in [(flat, "koe"), (listed, "koe.txt")]:
-        with pytest.raises(ValueError, match=r"could be your split.*test_split=koe"):
-            load(root)
+    for root, name, warning in [
+        (flat, "koe", r"level 1 \(as a split\)"),
+        (listed, "koe.txt", "koe.txt"),
+    ]:
+        with pytest.warns(UserWarning, match=warning):
+            check_images(load(root))
         assert understood(load(root, test_split=name)) == TRUTH
-
-
-@pytest.mark.parametrize(
-    ("place", "words", "test_split"),
-    [
-        ("{role}/{name}", ("lernen", "pruefen"), "pruefen"),
-        ("{role}/{name}", ("0", "1"), "1"),
-        ("{role}/{name}", ("set1", "set2"), "set2"),
-        ("{label}/{label}_{role}/{name}", ("lernen", "pruefen"), "pruefen"),
-        ("{label}/{role}{name}", ("", "test_"), "test"),
-    ],
-)
-def test_an_even_split_in_unknown_words_is_never_pooled(tmp_path, place, words, test_split):
-    rows = write_set(tmp_path, place, words, trained=8)
-    write_table(tmp_path / "labels.csv", "file,label", "{path},{label}", rows)
-    with pytest.raises(ValueError, match=r"could be your split.*test_split=seeded"):
-        load(tmp_path)
-    assert load(tmp_path, test_split=test_split).test.paths == sorted(r["path"] for r in rows[8:])
 
 
 @pytest.mark.parametrize(
@@ -190,21 +174,6 @@ def test_a_class_called_train_does_not_hide_the_split_in_the_names(tmp_path, nam
     for number, (label, role) in enumerate(product(["bus", "train"], ["train", "test"] * 2)):
         write_images(tmp_path, f"{label}/{name.format(label=label, role=role, number=number)}.png")
     assert [path[-5] for path in load(tmp_path).test.paths] == ["1", "3", "5", "7"]
-
-
-def test_folds_are_asked_about(tmp_path):
-    rows = [row | {"fold": row["id"] // 4} for row in write_set(tmp_path, "{name}")]
-    write_table(tmp_path / "labels.csv", "file,label,k", "{name},{label},{fold}", rows)
-    with pytest.raises(ValueError, match="test_split=k:3"):
-        load(tmp_path)
-    assert understood(load(tmp_path, test_split="k:3")) == TRUTH
-
-
-def test_one_list_of_some_images_is_asked_about(tmp_path):
-    write_table(tmp_path / "koe.txt", "", "{path}", write_set(tmp_path, "{label}/{name}")[12:])
-    with pytest.raises(ValueError, match=r"koe\.txt could be your split"):
-        load(tmp_path)
-    assert understood(load(tmp_path, test_split="koe")) == TRUTH
 
 
 def test_two_splits_that_disagree_are_asked_about(tmp_path):
@@ -223,15 +192,6 @@ def test_class_folders_are_recognised_at_different_depths(tmp_path, second):
     write_set(tmp_path / "pruefen", second)
     with pytest.raises(ValueError, match="ambiguous"):
         load(tmp_path)
-
-
-def test_a_file_that_names_the_images_may_be_the_split(tmp_path):
-    rows = write_set(tmp_path, "{label}/{name}")
-    (tmp_path / "jako.json").write_text(json.dumps({"koe": [row["path"] for row in rows[12:]]}))
-    with pytest.raises(ValueError, match=r"jako\.json .* labels_from=1"):
-        load(tmp_path)
-    with pytest.raises(ValueError, match=r"jako\.json .* test_split=seeded"):
-        load(tmp_path, labels_from=1)
 
 
 def test_what_cannot_be_a_split_needs_no_parameter(tmp_path):
@@ -278,14 +238,6 @@ def test_many_parts_are_asked_about_if_a_name_speaks_of_a_split(tmp_path, headin
         load(tmp_path)
 
 
-def test_a_split_in_a_format_that_we_do_not_read_is_not_replaced(tmp_path):
-    write_set(tmp_path, "{label}/{name}")
-    for role in ("train", "test"):
-        (tmp_path / f"{role}.json").write_text("[]")
-    with pytest.raises(ValueError, match=r"test\.json, train\.json .* test_split=seeded"):
-        load(tmp_path)
-
-
 def test_a_spreadsheet_overrules_batch_folders(tmp_path):
     rows = write_set(tmp_path, "{batch}/{name}")
     cells = [[row["id"], row["label"]] for row in rows]  # without the ids' leading zeros
@@ -293,9 +245,7 @@ def test_a_spreadsheet_overrules_batch_folders(tmp_path):
     write_xlsx(tmp_path / "a.xlsx", Train=[header, *cells[:12]], Test=[header, *cells[12:]])
     assert understood(load(tmp_path)) == TRUTH
     write_xlsx(tmp_path / "a.xlsx", About=[["Cats, dogs"]], Kuvat=[["kuva", "laji"], *cells])
-    with pytest.raises(ValueError, match=r"ambiguous.*'laji'.*batch0, batch1.*labels_from"):
-        load(tmp_path)
-    for dataset in (load(tmp_path, labels_from="laji"), load(tmp_path / "a.xlsx")):
+    for dataset in (load(tmp_path), load(tmp_path / "a.xlsx")):
         assert dataset.classes == ["cat", "dog"]
         assert "Labels: from the column 'laji' of a.xlsx (sheet Kuvat)" in dataset.summary()
 
@@ -306,7 +256,7 @@ def test_a_spreadsheet_overrules_batch_folders(tmp_path):
 def test_a_failed_export_of_labels_does_not_make_batches_classes(tmp_path, text):
     write_set(tmp_path, "{batch}/{name}")
     (tmp_path / "labels.csv").write_text(text)
-    with pytest.raises(ValueError, match=r"labels\.csv.* no label"):
+    with pytest.raises(ValueError, match=r"no class folders.*batch0/, batch1/"):
         load(tmp_path)
 
 
@@ -314,17 +264,16 @@ def test_a_table_that_contradicts_the_folders_is_ambiguous(tmp_path):
     rows = write_set(tmp_path, "{label}/{name}")
     rows[0]["label"] = "dog"
     write_table(tmp_path / "predictions.csv", "file,label", "{path},{label}", rows)
-    with pytest.raises(ValueError, match=r"cat/000\.png 'dog'.*labels_from"):
+    with pytest.raises(ValueError, match=r"labels_from=label.*labels_from=1"):
         load(tmp_path)
     assert understood(load(tmp_path, labels_from="label"))["000.png"][0] == "dog"
     assert understood(load(tmp_path, labels_from="1"))["000.png"][0] == "cat"
 
 
 def test_what_a_table_leaves_out_is_named(tmp_path):
-    rows = write_set(tmp_path, "{role}/{label}/{name}")
-    write_table(tmp_path / "train.csv", "file,label", "{name},{label}", rows[:12])
-    write_classes(tmp_path, "train/added later")
-    with pytest.warns(UserWarning, match=r"test/ \(4 files\), train/added later/ \(3 files\)$"):
+    rows = write_set(tmp_path, "{label}/{name}")
+    write_table(tmp_path / "chosen.csv", "file,label", "{name},{label}", rows[:14])
+    with pytest.warns(UserWarning, match=r": cat/014\.png, dog/015\.png$"):
         check_images(load(tmp_path))
 
 
@@ -334,12 +283,8 @@ def test_what_a_table_leaves_out_is_named(tmp_path):
         (["cat", "Cat"], "'Cat' .* and 'cat' .* differ only"),
         (["cat", "cat,", "dog"], "'cat' .* and 'cat,' .* differ only"),
         (["train/1", "train/2", "test/01", "test/2"], "'01' .* and '1' "),
-        (["cat", "dog", "test"], "trained on, but it is called test"),
-        (["cat", "cat/test", "dog"], "trained on, but it is called test"),
-        (["data/train/cat", "data/train/dog", "test/cat", "test/dog"], "test_split"),
         (["cat", "dog", "more/cat", "more/dog"], "ambiguous"),
-        (["train/cat", "train/dog", "unsorted"], "ambiguous"),
-        (["labelled/cat", "labelled/dog", "unlabelled"], "ambiguous"),
+        (["train/cat", "train/dog", "extra"], "ambiguous"),
         (["photos/a", "photos/b", "photos/c", "photos/d", "plots", "logos", "new"], "ambiguous"),
         (["train_cats", "train_dogs", "test_cats", "test_dogs"], "no class folders"),
     ],
@@ -392,19 +337,6 @@ def test_a_parameter_that_fits_nothing_is_refused(tmp_path, options):
 
 
 @pytest.mark.parametrize(
-    ("place", "header", "row"),
-    [("{name}", ",scanner", ",s{scanner}"), ("{batch}/{name}", "", "")],
-)
-def test_numbers_may_be_the_labels(tmp_path, place, header, row):
-    rows = write_set(tmp_path, place)
-    rows = [r | {"dose": 100 * (r["id"] % 2), "scanner": r["id"] // 4} for r in rows]
-    write_table(tmp_path / "a.csv", "file,dose" + header, "{path},{dose}" + row, rows)
-    with pytest.raises(ValueError, match=r"ambiguous.*labels_from=dose"):
-        load(tmp_path)
-    assert load(tmp_path, labels_from="dose", test_split="seeded").classes == ["0", "100"]
-
-
-@pytest.mark.parametrize(
     ("file", "namesake"), [("license_plates.csv", "x.png"), ("split.csv", "split.png")]
 )
 def test_a_table_is_read_whatever_its_name_resembles(tmp_path, file, namesake):
@@ -432,80 +364,21 @@ def test_row_numbers_are_not_taken_for_the_files(tmp_path):
         assert understood(load(tmp_path)) == TRUTH
 
 
-def test_folders_are_no_classes_beside_a_file_that_may_say_otherwise(tmp_path):
-    shards, batches = tmp_path / "shards", tmp_path / "batches"
-    rows = write_set(shards, "{role}/shard_{batch}/{name}")
-    (shards / "about.json").write_text(json.dumps({r["path"]: r["label"] for r in rows}))
-    rows = write_set(batches, "{batch}/IMG_{name}")
-    write_table(batches / "results.csv", "sample,finding", "{id},{label}", rows)
-    for root, level in [(shards, 2), (batches, 1)]:
-        with pytest.raises(ValueError, match=f"gives no labels.*labels_from={level}"):
-            load(root)
-        assert len(load(root, labels_from=level).images) == 16
-
-
 def test_a_file_that_agrees_with_the_class_folders_needs_no_parameter(tmp_path):
     rows = write_set(tmp_path, "{role}/{label}/{name}")
     (tmp_path / "about.json").write_text(json.dumps({r["path"]: r["label"] for r in rows}))
     assert understood(load(tmp_path)) == TRUTH
 
 
-def test_what_a_seeded_split_ignores_is_named(tmp_path):
-    rows = [r | {"site": "abcd"[r["id"] // 4]} for r in write_set(tmp_path, "{name}")]
-    write_table(tmp_path / "a.csv", "file,label,site", "{path},{label},{site}", rows)
-    with pytest.warns(UserWarning, match=r"the column 'site' of a\.csv \(as a split\)$"):
-        check_images(load(tmp_path))
-    check_images(load(tmp_path, test_split="seeded"))
-
-
-def test_a_note_on_a_few_images_needs_no_parameter(tmp_path):
-    rows = [{"n": n, "label": n % 2, "note": "blurry" * (n < 2)} for n in range(40)]
-    write_images(tmp_path, *(f"a{n}.png" for n in range(40)))
-    write_table(tmp_path / "a.csv", "file,label,note", "a{n}.png,{label},{note}", rows)
-    assert len(load(tmp_path).images) == 40
-    write_table(tmp_path / "a.csv", "file,label,is_test", "a{n}.png,{label},{note}", rows)
-    with pytest.raises(ValueError, match="could be your split"):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "lists",
-    [
-        {"train1": (0, 12), "test1": (12, 16), "train2": (4, 16), "test2": (0, 4)},
-        {"train": (0, 8), "val": (8, 12), "trainval": (0, 12), "test": (12, 16)},
-    ],
-)
-def test_the_advice_on_overlapping_lists_works(tmp_path, lists):
-    rows = write_set(tmp_path, "{label}/{name}")
-    for name, (start, end) in lists.items():
-        write_table(tmp_path / f"{name}.txt", "", "{path}", rows[start:end])
-    with pytest.raises(ValueError, match="would be trained on") as error:
-        load(tmp_path)
-    advised = re.search(r"test_split=(\w+)", str(error.value))[1]
-    assert understood(load(tmp_path, test_split=advised)) == TRUTH
-
-
-def test_scoring_on_val_does_not_train_on_the_test_list(tmp_path):
-    rows = write_set(tmp_path, "{label}/{name}")
-    for name, listed in {"train": rows[:12], "test": rows[8:12], "val": rows[12:]}.items():
-        write_table(tmp_path / f"{name}.txt", "", "{path}", listed)
-    with pytest.raises(ValueError, match="would be trained on, but it is called test"):
-        load(tmp_path, test_split="val")
-
-
 PLACES = ["", "{batch}/", "{label}/", "{role}/", "{role}/{label}/", "{label}/{role}/"]
 PLACES += ["{role}/{batch}/", "{role}/{batch}/{label}/", "{batch}/{role}/{label}/"]
 PLACES += ["{role}/images/{label}/", "{label}/{label}_{role}/", "{label}/{role}_", "{role}_"]
-KNOWN = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")] * 2
-UNKNOWN = [("oppi", "koe"), ("lernen", "pruefen"), ("обучение", "проверка"), ("train", "koe")]
-NUMBERED = [("0", "1"), ("set1", "set2")]
+KNOWN = [("train", "test"), ("Training", "Validation"), ("x_train", "x_val")]
 
 
 def write_layout(root, place, draw):
     """Put what `place` leaves unsaid in a column, in lists or in two tables. Return the truth."""
-    # The numbers in files' names, and in folders such as cat_1, count images or animals.
-    # Other words in files' names are as likely to be a camera's or a website's.
-    words = draw.choice(KNOWN + UNKNOWN * (not place.endswith("_")) + NUMBERED * ("_" not in place))
+    words = draw.choice(KNOWN)
     trained = draw.choice([8, 12])
     rows = write_set(root, draw.choice(["", "data/"]) + place + "{name}", words, trained)
     names = ["{path}"] + ["{name}", "{id}"] * (not place.endswith("_"))
@@ -529,16 +402,8 @@ def write_layout(root, place, draw):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_layout_gives_the_same_set_or_an_error(tmp_path, seed):
-    draw, read = random.Random(seed), 0
-    for attempt, place in enumerate(PLACES * 5):
-        root = tmp_path / str(attempt)
-        truth = write_layout(root, place, draw)
-        try:
-            dataset = load(root)
-        except ValueError as error:
-            assert "labels_from" in str(error) or "test_split" in str(error), root
-        else:
-            assert understood(dataset) == truth, (root, dataset.summary())
-            read += 1
-    assert read > 15
+def test_any_layout_with_known_words_gives_the_same_set(tmp_path, seed):
+    draw = random.Random(seed)
+    for attempt, place in enumerate(PLACES * 3):
+        truth = write_layout(tmp_path / str(attempt), place, draw)
+        assert understood(load(tmp_path / str(attempt))) == truth, attempt

@@ -22,7 +22,7 @@ from spdlib.datasets import (
     official_counts,
     recognise,
 )
-from spdlib.datasets.record import Counts, Record
+from spdlib.datasets.catalog import CatalogEntry, Counts
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ def test_replacing_any_image_changes_the_fingerprint(tmp_path, monkeypatch, most
 
 
 def test_a_new_dataset_is_one_record(tmp_path, monkeypatch):
-    record = Record("Pets", image_size=96, counts=Counts(2, 6, 6))
+    record = CatalogEntry("Pets", image_size=96, counts=Counts(2, 6, 6))
     for records in (DATASETS, OFFICIAL):
         monkeypatch.setitem(records, "pets", record)
     write_classes(tmp_path / "pets", "train/a", "train/b", "test/a", "test/b")

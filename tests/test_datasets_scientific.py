@@ -1,15 +1,17 @@
 """The files of microscopes, scanners, scientific software and phones."""
 
 import struct
-from dataclasses import replace
+import subprocess
+import sys
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import Image
 
-from spdlib.datasets import check_images, load_dataset, survey
+from spdlib.datasets import check_images, load_dataset
 from spdlib.datasets.images import LabelledImages, open_image
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -129,9 +131,18 @@ def test_heic_is_upright(tmp_path):
     image, exif = Image.new("RGB", (64, 32), "white"), Image.Exif()
     image.paste("black", (0, 0, 32, 32))
     exif[0x0112] = 6
+    pillow_heif.register_heif_opener()
     image.save(tmp_path / "a.heic", exif=exif.tobytes())
     pixels = np.asarray(open_image(tmp_path / "a.heic"))
     assert pixels.shape == (64, 32, 3) and pixels[:28].max() < 10 and pixels[36:].min() > 245
+
+
+def test_without_its_decoder_a_heic_file_names_what_to_install(tmp_path):
+    pillow_heif.from_pillow(Image.new("RGB", (64, 64))).save(tmp_path / "a.heic")
+    code = "import sys; sys.modules['pillow_heif'] = None; from spdlib.images import decode; "
+    command = [sys.executable, "-c", code + "decode.open_image(sys.argv[1])", tmp_path / "a.heic"]
+    error = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "a.heic: HEIC needs another package: pip install pillow-heif" in error
 
 
 def write_folder(root, store, suffix=".tif", **options):
@@ -196,15 +207,6 @@ def test_a_test_split_of_fewer_bits_is_refused_but_one_faint_image_is_not(tmp_pa
         check_images(load_dataset("folder", tmp_path))
 
 
-def test_one_image_that_pillow_misreads_spares_the_others_a_comparison(tmp_path, monkeypatch):
-    images = write_folder(tmp_path, lambda x: np.moveaxis(x[::-1], -1, 0), **imagej("CYX"))
-    compared, differs = [], survey._pillow_differs
-    monkeypatch.setattr(survey, "_pillow_differs", lambda *a: compared.append(a) or differs(*a))
-    monkeypatch.setattr(survey.os, "cpu_count", lambda: 1)
-    assert load_dataset("folder", tmp_path).decoded_anew and len(compared) == 1
-    assert all(survey.any_decoded_anew(tmp_path, [path]) for path in images)
-
-
 def test_a_stack_is_named(tmp_path):
     write_folder(tmp_path, lambda x: np.moveaxis(x, -1, 0), **imagej("ZYX"))
     with pytest.warns(UserWarning, match=r"only the first .*: train/a/0\.tif"):
@@ -212,19 +214,25 @@ def test_a_stack_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("store", "options", "changed"),
+    ("bits", "photometric", "stored"),
     [
-        (deep, {"photometric": "rgb"}, False),
-        (lambda x: deep(x[..., 0]), {}, False),
-        (lambda x: x[..., 0], {"photometric": "miniswhite"}, False),
-        (lambda x: deep(x[..., 0]), {"photometric": "miniswhite"}, True),
-        (lambda x: np.moveaxis(x, -1, 0), imagej("CYX"), True),
-        (lambda x: deep(x[..., 0], 10), {}, True),
+        (16, "minisblack", "f95fc33bf5389464"),
+        (16, "miniswhite", "8980e14616da655e"),
+        (10, "minisblack", "8f8da0ec00f1b988"),
     ],
 )
-def test_the_fingerprint_changes_only_where_the_pixels_did(tmp_path, store, options, changed):
-    write_folder(tmp_path, store, **options)
-    dataset = load_dataset("folder", tmp_path)
-    as_before = replace(dataset, decoding=None, decoded_anew=False)
-    assert (dataset.fingerprint() != as_before.fingerprint()) == changed
-    assert (dataset.split_hash(dataset.test) != as_before.split_hash(dataset.test)) == changed
+def test_the_fingerprints_of_stored_runs_are_known(tmp_path, bits, photometric, stored):
+    """The values are those of 0.3.0, which also hashed whether Pillow alone saw other pixels."""
+    for number, folder in enumerate(["train/a", "train/b"] * 2 + ["test/a", "test/b"]):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / f"{number}.tif").write_bytes(bare_tiff(number, bits, photometric))
+    known = load_dataset("folder", tmp_path).stored_fingerprints()
+    assert stored in {fingerprint[:16] for fingerprint in known}
+
+
+def bare_tiff(number, bits, photometric):
+    """2 × 2 pixels, in bytes that don't depend on a library's version."""
+    tags = {256: 2, 257: 2, 258: 16, 262: int(photometric == "minisblack"), 273: 16, 279: 8}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    pixels = struct.pack("<4H", number, 300, 700, 2**bits - 1)
+    return struct.pack("<2sHI8x", b"II", 42, 24) + pixels + b"\6\0" + entries + bytes(4)

@@ -41,6 +41,9 @@ def load(root, text, encoding="utf-8"):
         sheet("Nr;Bild;Art;Notiz", "{stem}x;{path};{label};"),
         sheet("file,label", "C:\\Users\\Zoë\\Pictures\\{name},{label}"),
         sheet("file,label", "my_dataset/{path},{label}"),
+        sheet("image,choice", "/data/local-files/?d={path},{label}").replace("é ", "%C3%A9%20"),
+        sheet("image,choice", "/data/upload/1/02e74f01-{name},{label}").replace("é ", "é_"),
+        sheet("url,label", "https://example.org/a/{name}?size=9,{label}").replace("é ", "é%20"),
     ],
 )
 def test_spreadsheets_give_the_same_dataset(tmp_path, text):
@@ -58,7 +61,7 @@ def test_spreadsheets_give_the_same_dataset(tmp_path, text):
         (CLEAN + "\nimages/x.png,1\nimages/y.png,01", r"'01' \(labels.csv, line 9\) and '1'"),
         (CLEAN + "\nimages/x.png,a,b", "line 8 has too many cells"),
         (CLEAN + '\nimages/x.png,"a\nimages/y.png,a', "unclosed quote"),
-        (CLEAN + "\né 0.png,007", "listed twice, in labels.csv, line 2 and labels.csv, line 8"),
+        (CLEAN + "\né 0.png,007", "two labels, in labels.csv, line 2 and labels.csv, line 8"),
         (CLEAN + "\nimages/x.png,na", "differ only in letter case"),
         (CLEAN + "\nimages/x.png,NA", "images/x.png does not exist"),
         (
@@ -70,7 +73,11 @@ def test_spreadsheets_give_the_same_dataset(tmp_path, text):
             sheet("file,label,split", "{path},{label},train") + "\nx.png,a,test\ny.png,a,",
             "line 9: split",
         ),
-        ("file,label", "lists no images"),
+        ("file,label", "no list of images in labels.csv"),
+        (CLEAN + '\nimages/x.png,"{""choices"": [""a"", ""b""]}"', "line 8 has .* not one plain"),
+        (CLEAN + "\nimages/x.png,['NA']", "line 8 has .* not one plain"),
+        (CLEAN + "\nimages/x.png,NA|other", "line 8 has several labels"),
+        (CLEAN + "\nimages/x.png,NA; 007 b", "line 8 has several labels"),
     ],
 )
 def test_ambiguity_is_named(tmp_path, text, message):
@@ -79,9 +86,17 @@ def test_ambiguity_is_named(tmp_path, text, message):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_other_encodings_are_not_guessed(tmp_path, encoding):
-    with pytest.raises(ValueError, match="CSV UTF-8"):
-        load(tmp_path, CLEAN, encoding)
+def test_the_encodings_that_excel_saves(tmp_path, encoding):
+    assert load(tmp_path, CLEAN, encoding).fingerprint() == load(tmp_path, CLEAN).fingerprint()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("names", ["é à", "Größe Öl", "niño año", "€ £", "Œil Æ", "µm °C", "Ã â"])
+def test_short_labels_keep_their_accents(tmp_path, encoding, names):
+    write_images(tmp_path, *(f"{n}.png" for n in range(6)))
+    rows = "".join(f"{n}.png;{names.split()[n % 2]}\n" for n in range(6))
+    (tmp_path / "a.csv").write_text(rows, encoding)
+    assert load_dataset("folder", tmp_path).classes == sorted(names.split())
 
 
 def test_unlisted_images_are_named(tmp_path):
@@ -101,8 +116,7 @@ def test_splits_from_a_column_or_from_two_tables(tmp_path):
         "file,label,split\n0.png,a,Train\n1.png,b,Train\n0.png,a,test\n1.png,b,test"
     )
     assert load_dataset("folder", tmp_path / "all.csv").fingerprint() == two.fingerprint()
-    with pytest.raises(ValueError, match="several tables"):
-        load_dataset("folder", tmp_path)
+    assert load_dataset("folder", tmp_path).fingerprint() == two.fingerprint()
 
 
 def test_a_name_that_fits_two_images_is_refused(tmp_path):

@@ -1,7 +1,57 @@
-"""One record for each dataset. To add a dataset, add its record to `DATASETS`."""
+"""One entry for each dataset. To add a dataset, add its entry to `DATASETS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from spdlib.datasets import official
-from spdlib.datasets.record import Counts, Record, Source
+from spdlib.datasets.index import Dataset
+
+
+class Counts(NamedTuple):
+    classes: int
+    train: int
+    test: int
+
+
+class Source(NamedTuple):
+    """A file to download. Checksums read "algorithm:digest", and any one of them will do."""
+
+    url: str
+    checksums: tuple[str, ...] = ()
+    gigabytes: float = 0
+    into: str = ""  # where it goes inside the dataset's folder
+
+
+@dataclass(frozen=True)
+class CatalogEntry:
+    """All that is known of a dataset without its files."""
+
+    label: str  # its name in tables and figures
+    image_size: int = 448
+
+    # The remaining fields are for published datasets.
+    counts: Counts | None = None
+    #: Reads the official layout. Without a reader, the dataset is in train/ and val/ folders.
+    read: Callable[[Path], Dataset] | None = None
+    #: The official layout in words, for error messages.
+    layout: str = "train/<class>/ and test/<class>/"
+    #: Paths that identify the official layout. "a|b" means either of the two.
+    markers: tuple[str, ...] = ()
+    #: For markers whose names are too common to go by, a pattern for the file's first bytes.
+    openings: dict[str, bytes] = field(default_factory=dict)
+    #: A pattern for other names of its folder, in lower case and without punctuation.
+    folder: str = ""
+    #: Repairs a copy that was read from train/ and val/ folders.
+    mend_plain: Callable[[Dataset], Dataset] | None = None
+    #: The sizes that the papers state, where they differ, and the function that draws that split.
+    paper_counts: Counts | None = None
+    paper_split: Callable[[Dataset], Dataset] | None = None
+    sources: tuple[Source, ...] = ()
+    #: What to do where downloading needs an account. {folder} stands for the dataset's folder.
+    instructions: str = ""
+
 
 PROTOCOLS = ("official", "paper")
 
@@ -9,9 +59,9 @@ _OXFORD = "https://www.robots.ox.ac.uk/~vgg/data"
 _INATURALIST = "https://ml-inat-competition-datasets.s3.amazonaws.com/2017"
 
 DATASETS = {
-    "demo": Record("Demo", image_size=128),
-    "folder": Record("folder", image_size=224),
-    "mit": Record(
+    "demo": CatalogEntry("Demo", image_size=128),
+    "folder": CatalogEntry("folder", image_size=224),
+    "mit": CatalogEntry(
         "MIT",
         counts=Counts(67, 5360, 1340),
         read=official.read_mit,
@@ -28,7 +78,7 @@ DATASETS = {
             ),
         ),
     ),
-    "birds": Record(
+    "birds": CatalogEntry(
         "Birds",
         counts=Counts(200, 5994, 5794),
         read=official.read_birds,
@@ -37,13 +87,13 @@ DATASETS = {
         folder=r"(birds?|cub)\d*",
         sources=(
             Source(
-                "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
+                "https://data.caltech.edu/entrys/65de6-vp158/files/CUB_200_2011.tgz",
                 ("md5:97eceeb196236b17998738112f37df78",),
                 1.2,
             ),
         ),
     ),
-    "aircraft": Record(
+    "aircraft": CatalogEntry(
         "Aircraft",
         counts=Counts(100, 6667, 3333),
         read=official.read_aircraft,
@@ -60,7 +110,7 @@ DATASETS = {
             ),
         ),
     ),
-    "cars": Record(
+    "cars": CatalogEntry(
         "Cars",
         counts=Counts(196, 8144, 8041),
         read=official.read_cars,
@@ -86,7 +136,7 @@ DATASETS = {
             Source("https://s3.amazonaws.com/fast-ai-imageclas/stanford-cars.tgz", gigabytes=2.0),
         ),
     ),
-    "dtd": Record(
+    "dtd": CatalogEntry(
         "DTD",
         counts=Counts(47, 3760, 1880),
         read=official.read_dtd,
@@ -103,7 +153,7 @@ DATASETS = {
             ),
         ),
     ),
-    "inaturalist": Record(
+    "inaturalist": CatalogEntry(
         "iNaturalist",
         counts=Counts(5089, 579184, 95986),
         read=official.read_inaturalist,
@@ -119,7 +169,7 @@ DATASETS = {
             ),
         ),
     ),
-    "mini_imagenet": Record(
+    "mini_imagenet": CatalogEntry(
         "mini-ImageNet",
         image_size=224,
         counts=Counts(100, 54000, 6000),
@@ -138,7 +188,7 @@ mini-ImageNet is drawn from ImageNet, which needs an account at https://image-ne
   2. Copy train.csv, val.csv and test.csv from data/miniImagenet of
      https://github.com/twitter-research/meta-learning-lstm into {folder}.""",
     ),
-    "imagenet100": Record(
+    "imagenet100": CatalogEntry(
         "ImageNet100",
         image_size=224,
         counts=Counts(100, 130000, 5000),
@@ -155,10 +205,10 @@ ImageNet100 needs an account at https://www.kaggle.com. With Kaggle's command li
     ),
 }
 #: The published datasets, which have official counts.
-OFFICIAL = {name: record for name, record in DATASETS.items() if record.counts}
+OFFICIAL = {name: entry for name, entry in DATASETS.items() if entry.counts}
 
 
-def record_of(name: str) -> Record:
+def entry_of(name: str) -> CatalogEntry:
     if name not in DATASETS:
         raise ValueError(f"unknown dataset {name!r}; choose from {', '.join(DATASETS)}")
     return DATASETS[name]
@@ -166,7 +216,7 @@ def record_of(name: str) -> Record:
 
 def official_counts(name: str, protocol: str | None = None) -> Counts:
     """The classes, training images and test images of a full dataset under a protocol."""
-    record = record_of(name)
-    if record.counts is None:
+    entry = entry_of(name)
+    if entry.counts is None:
         raise ValueError(f"dataset {name!r} has no official counts")
-    return (protocol == "paper" and record.paper_counts) or record.counts
+    return (protocol == "paper" and entry.paper_counts) or entry.counts

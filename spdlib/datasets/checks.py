@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from itertools import combinations, groupby
 
-from spdlib.datasets.copies import near_copy_groups
 from spdlib.datasets.index import Dataset, Split
-from spdlib.datasets.survey import Finding, Receiver, survey
+from spdlib.datasets.splits import near_copy_groups
+from spdlib.datasets.survey import Inspection, Receiver, cache_path
 from spdlib.images.depth import (
     NEARLY_FLAT,
     TOO_FAINT,
@@ -18,6 +19,7 @@ from spdlib.images.depth import (
     levels_for,
 )
 from spdlib.images.files import some
+from spdlib.store import digest, replacing
 
 MOST_LISTED = 100  # problems of one kind
 
@@ -29,33 +31,62 @@ def check_images(dataset: Dataset, on_decoded: Receiver | None = None) -> None:
     images, and, in a user's own data, a file that is in two splits. The published splits are
     taken as they are, since some of them are known to share a few photographs.
     """
-    _warn(f"not used in {dataset.root}", dataset.skipped, MOST_LISTED)
-    paths = dataset.images.paths
-    surveyed = [] if dataset.is_huge else survey(dataset.root, paths, on_decoded)
-    findings = dict(zip(paths, surveyed, strict=False))
+    _warn(dataset, f"not used in {dataset.root}", dataset.skipped)
+    inspections = dataset.inspect(dataset.images, on_decoded)
     lines = []
-    kinds = _class_problems(dataset), _file_problems(dataset, findings), _leaks(dataset, findings)
+    kinds = (
+        _class_problems(dataset),
+        _file_problems(dataset, inspections),
+        _leaks(dataset, inspections),
+    )
     for problems in map(list, kinds):
         lines += problems[:MOST_LISTED]
         if len(problems) > MOST_LISTED:
             lines.append(f"and {len(problems) - MOST_LISTED:,} more of this kind")
-    lines = lines or list(_faint_splits(dataset, findings))
+    lines = lines or list(_faint_splits(dataset, inspections))
     if lines:
         raise ValueError("\n- ".join([f"the data in {dataset.root} can't be used yet:", *lines]))
     tested = set(dataset.test.labels)
     untested = [repr(name) for label, name in enumerate(dataset.classes) if label not in tested]
-    _warn("no test images, so no score, for", untested)
+    _warn(dataset, "no test images, so no score, for these classes", untested)
     if dataset.name == "folder":
-        stacks = [path for path, found in findings.items() if found.is_stack]
-        _warn("only the first frame, slice or page is used of", stacks)
-        dim = [path for path, one in findings.items() if is_nearly_flat(one.span, dataset.decoding)]
-        _warn(NEARLY_FLAT, dim)
-        _warn_of_copies(dataset)
+        stacks = [path for path, found in inspections.items() if found.is_stack]
+        _warn(dataset, "only the first frame, slice or page is used of", stacks)
+        dim = [
+            path for path, one in inspections.items() if is_nearly_flat(one.span, dataset.decoding)
+        ]
+        _warn(dataset, NEARLY_FLAT, dim)
+        images = dataset.images
+        copies, groups = near_copy_groups(dataset, images), [*map(dataset.groups.get, images.paths)]
+        sides = [side for side, split in enumerate(_splits(dataset)) for _ in split.paths]
+        for message, together, apart in [
+            ("near-copies cross the split, and flatter the score", copies, sides),
+            ("your split cuts through groups, which flatters the score", groups, sides),
+            ("the same photograph has two labels", copies, images.labels),
+        ]:
+            _warn(dataset, message, _parted(images.paths, together, apart))
 
 
-def _warn(message: str, names: list[str], most: int = 10) -> None:
-    if names:
-        warnings.warn(f"{message}: {some(names, most)}", stacklevel=3)
+def _warn(dataset: Dataset, message: str, cases: list[str]) -> None:
+    """Give three of the cases, the number of the others, and a file that lists them all."""
+    text = f"{message}: {some(cases, 3)}"
+    if cases[3:]:
+        with suppress(OSError, RuntimeError):  # There may be no home to write to.
+            path = cache_path(dataset.root, f"{digest(message)}.txt")
+            with replacing(path) as file:
+                file.write(os.fsencode("\n".join([f"{message}:", *cases, ""])))
+            text += f", all listed in {path}"
+    if cases:
+        warnings.warn(text, stacklevel=3)
+
+
+def _parted(paths: list[str], groups: Sequence[Hashable], sides: list[int]) -> list[str]:
+    """A pair of images from each group that lies on several sides."""
+    examples: dict[Hashable, dict[int, str]] = defaultdict(dict)
+    for path, group, side in zip(paths, groups, sides, strict=True):
+        examples[group].setdefault(side, path)
+    examples.pop(None, None)
+    return [" and ".join(found.values()) for found in examples.values() if len(found) > 1]
 
 
 def missing_files(dataset: Dataset) -> list[str]:
@@ -72,7 +103,7 @@ def missing_files(dataset: Dataset) -> list[str]:
 def _class_problems(dataset: Dataset) -> Iterator[str]:
     train, test = Counter(dataset.train.labels), Counter(dataset.test.labels)
     anywhere = set(dataset.images.labels)
-    remedy = "add training images, or leave it out with `classes`"
+    remedy = "add training images, or leave it out with `classes` or `exclude`"
     for label, name in enumerate(dataset.classes):
         if train[label] == 1:
             yield f"class {name!r} has only one training image; {remedy}"
@@ -84,13 +115,14 @@ def _class_problems(dataset: Dataset) -> Iterator[str]:
     if len(dataset.classes) < 2:
         yield f"at least two classes are needed, found {dataset.classes}"
     if not test:
-        yield "there are no test images; a class needs three different images to be split"
+        unit = "groups (or groups_from=none)" if dataset.groups else "different images"
+        yield f"there are no test images; a class needs three {unit} to be split"
 
 
-def _file_problems(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
+def _file_problems(dataset: Dataset, inspections: dict[str, Inspection]) -> Iterator[str]:
     if dataset.is_huge:
         yield from (f"{dataset.root / path} does not exist" for path in missing_files(dataset))
-    for path, found in findings.items():
+    for path, found in inspections.items():
         if found.problem:
             yield found.problem
         elif found.span:
@@ -104,39 +136,22 @@ def _splits(dataset: Dataset) -> list[Split]:
     return [split for split in (dataset.train, dataset.val, dataset.test) if split]
 
 
-def _leaks(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
+def _leaks(dataset: Dataset, inspections: dict[str, Inspection]) -> Iterator[str]:
     for first, second in combinations(_splits(dataset) if dataset.name == "folder" else [], 2):
-        twins = {findings[path].content: path for path in first.paths if not findings[path].problem}
-        for path in second.paths:
-            if twin := twins.get(findings[path].content):
-                yield f"the same image is in both splits: {twin} and {path}; remove one"
+        twins = dict(zip(dataset.image_hashes(first), first.paths, strict=True))
+        for path, content in zip(second.paths, dataset.image_hashes(second), strict=True):
+            if (twin := twins.get(content)) and not inspections[path].problem:
+                yield f"the same image is in both splits: {twin} and {path}; remove or exclude one"
 
 
-def _faint_splits(dataset: Dataset, findings: dict[str, Finding]) -> Iterator[str]:
+def _faint_splits(dataset: Dataset, inspections: dict[str, Inspection]) -> Iterator[str]:
     """One faint image may be an empty field of view, but most of a split is another bit depth."""
     if dataset.name != "folder":
         return
-    least = least_ranges(findings[path].span for path in dataset.train.paths)
+    least = least_ranges(inspections[path].span for path in dataset.train.paths)
     for split in _splits(dataset)[1:]:
-        faint = [p for p in split.paths if is_too_faint(findings[p].span, dataset.decoding, least)]
+        faint = [
+            p for p in split.paths if is_too_faint(inspections[p].span, dataset.decoding, least)
+        ]
         if len(faint) > len(split) / 2:
             yield f"in {some(faint)} {TOO_FAINT}"
-
-
-def _warn_of_copies(dataset: Dataset) -> None:
-    images = dataset.images
-    sides = [side for side, split in enumerate(_splits(dataset)) for _ in split.paths]
-    groups = defaultdict(list)
-    for index, group in enumerate(near_copy_groups(dataset, images)):
-        groups[group].append(index)
-    for message, values in [
-        ("near-copies cross the split, and flatter the score", sides),
-        ("the same photograph has two labels", images.labels),
-    ]:
-        pairs = [
-            f"{images.paths[first]} and {images.paths[other]}"
-            for first, *others in groups.values()
-            for other in others
-            if values[other] != values[first]
-        ]
-        _warn(message, pairs, MOST_LISTED)

@@ -28,6 +28,7 @@ PHOTOGRAPHS = {
 }
 PER_CLASS = {"train": 24, "test": 16}
 TILE, PATCH = 96, 64
+HEADING = "Patches of scikit-image's photographs.\n"  # of CREDITS.txt
 
 Box = tuple[int, int, int, int]
 
@@ -51,6 +52,11 @@ def photograph(name: str) -> Image.Image:
         return Image.fromarray(np.asarray(Image.open(file).convert("L")))
 
 
+def is_demo(folder: Path) -> bool:
+    credits = folder / "CREDITS.txt"
+    return credits.is_file() and credits.read_text(errors="replace").startswith(HEADING)
+
+
 def write_demo(root: Path) -> None:
     """Write train/ and test/ under `root`, which appears whole or not at all."""
     root.parent.mkdir(parents=True, exist_ok=True)
@@ -62,9 +68,9 @@ def write_demo(root: Path) -> None:
             for number, box in zip(range(count), patch_boxes(source, split), strict=False):
                 source.crop(box).save(draft / split / name / f"{number:02}.png")
         credits = "".join(f"{name}: {credit}\n" for name, (_, credit) in PHOTOGRAPHS.items())
-        (draft / "CREDITS.txt").write_text(f"Patches of scikit-image's photographs.\n{credits}")
+        (draft / "CREDITS.txt").write_text(HEADING + credits)
         try:
             draft.rename(root)
         except OSError:
-            if not (root / "train").is_dir():  # else another process was first
+            if not is_demo(root):  # else another process was first
                 raise

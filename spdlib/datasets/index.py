@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from spdlib.datasets.survey import Inspection, Receiver, content_hash, survey
 from spdlib.images.depth import Decoding
 from spdlib.images.files import some
 
@@ -55,14 +55,18 @@ class Dataset:
     skipped: list[str] = field(default_factory=list)
     #: The user's validation split, if there is a test split too. A lone one becomes `test`.
     val: Split | None = None
-    #: Where the labels came from, in words.
-    labelled_by: str = "the official lists"
+    #: Whether we drew the test split of a user's images ourselves.
+    is_drawn: bool = False
+    #: The patient, lesion or the like of each image that has one, by its path.
+    groups: dict[str, str] = field(default_factory=dict, repr=False)
+    #: What the summary says of how the files were read, such as {"Labels": "from folders"}.
+    notes: dict[str, str] = field(default_factory=lambda: {"Labels": "from the official lists"})
     #: What `open_image` needs to show these images, or None if they are ordinary.
     decoding: Decoding | None = None
-    #: Whether any training or test image is of a kind that spdlib 0.1.0 decoded differently.
-    decoded_anew: bool = False
     #: `depth.least_ranges` of all the images, by which `predict` knows one of too few bits.
     least_ranges: dict[str, float] = field(default_factory=dict)
+    #: Each file is hashed once, also for the datasets that `replace` makes of this.
+    _hashes: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def images(self) -> Split:
@@ -75,7 +79,7 @@ class Dataset:
         counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
         lines = [
             f"Data: {self.root}" + (f", a sample of {self.name}" if self.is_sample else ""),
-            f"Labels: from {self.labelled_by}",
+            *(f"{topic}: {note}" for topic, note in self.notes.items() if note),
             f"Classes: {len(self.classes):,} ({some(self.classes, 6)})",
             f"Split: {self.protocol}",
             f"Images: {counts}",
@@ -90,7 +94,7 @@ class Dataset:
         for kind, (black, white) in (self.decoding or {}).items():
             lines.append(f"Pixels: {kind} values run from {black:g} (black) to {white:g} (white)")
         if self.skipped:
-            lines.append(f"Not used: {some(self.skipped, 6)}")
+            lines.append(f"Files not used: {len(self.skipped):,} ({some(self.skipped, 3)})")
         return "\n".join(lines)
 
     def fingerprint(self) -> str:
@@ -98,28 +102,11 @@ class Dataset:
 
         It doesn't depend on where `root` is. `val` is left out, since no run trains on it.
         """
-        return self._fingerprint
+        return self._fingerprints[bool(self.decoding)]
 
     def stored_fingerprints(self) -> set[str]:
         """Every fingerprint under which a release may have stored a run on these same images."""
-        variants = (replace(self, decoded_anew=anew).fingerprint() for anew in (False, True))
-        return {self.fingerprint(), self.sampled_fingerprint(), *variants}
-
-    def sampled_fingerprint(self) -> str:
-        """The fingerprint under which spdlib 0.1.0 stored its runs on a published dataset.
-
-        It covers the lists but only 16 images of each split. Other datasets have just the one
-        fingerprint, which this returns too.
-        """
-        if not self._is_published:
-            return self.fingerprint()
-        digest = hashlib.sha256(json.dumps(self.classes).encode())
-        for split in (self.train, self.test):
-            digest.update(b"".join(os.fsencode(path) + b"\0" for path in split.paths))
-            sample = split.paths[:: len(split) // 16 + 1]
-            contents = [content_hash(self.root / path) for path in sample]
-            digest.update(json.dumps([split.labels, contents]).encode())
-        return digest.hexdigest()
+        return {self.fingerprint(), *self._fingerprints, self._sampled_hash()}
 
     def image_hashes(self, split: Split) -> list[str]:
         """A hash of each image's content.
@@ -129,31 +116,45 @@ class Dataset:
         """
         if self.is_huge:
             return [f"{self.name} {path} {_size(f'{self.root}/{path}')}" for path in split.paths]
-        return [content_hash(self.root / path) for path in split.paths]
+        for path in set(split.paths).difference(self._hashes):
+            self._hashes[path] = content_hash(self.root / path)
+        return [self._hashes[path] for path in split.paths]
 
     def split_hash(self, split: Split) -> str:
         """A hash of a split's pixels, in their order. Labels and folder names play no part."""
-        pixels = [self.image_hashes(split), self.decoding, self.decoded_anew]
+        pixels = [self.image_hashes(split), self.decoding]
         return hashlib.sha256(json.dumps(pixels, sort_keys=True).encode()).hexdigest()
+
+    def inspect(self, split: Split, on_decoded: Receiver | None = None) -> dict[str, Inspection]:
+        """What decoding shows of each image, by its path. Nothing, if the dataset is huge."""
+        hashes = [] if self.is_huge else self.image_hashes(split)
+        return survey(self.root, dict(zip(split.paths, hashes, strict=False)), on_decoded)
 
     @property
     def is_huge(self) -> bool:
         """Whether this is a published dataset with too many images to read before a run."""
-        return self._is_published and len(self.train) + len(self.test) > MOST_READ
-
-    @property
-    def _is_published(self) -> bool:
-        return self.name not in ("folder", "demo")
+        return self.name not in ("folder", "demo") and len(self.train) + len(self.test) > MOST_READ
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def _fingerprints(self) -> tuple[str, str]:
+        """The hash of the images alone, and of the images and their decoding."""
         digest = hashlib.sha256(json.dumps(self.classes).encode())
         for split in (self.train, self.test):
             digest.update(json.dumps([split.labels, self.image_hashes(split)]).encode())
         if self.is_huge:
-            digest.update(self.sampled_fingerprint().encode())
-        if self.decoding or self.decoded_anew:
-            digest.update(json.dumps(self.decoding, sort_keys=True).encode())
+            digest.update(self._sampled_hash().encode())
+        alone = digest.hexdigest()
+        digest.update(json.dumps(self.decoding, sort_keys=True).encode())
+        return alone, digest.hexdigest()
+
+    def _sampled_hash(self) -> str:
+        """A hash of the lists, and of the content of only 16 images of each split."""
+        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        for split in (self.train, self.test):
+            digest.update(b"".join(os.fsencode(path) + b"\0" for path in split.paths))
+            sample = split.paths[:: len(split) // 16 + 1]
+            contents = [content_hash(self.root / path) for path in sample]
+            digest.update(json.dumps([split.labels, contents]).encode())
         return digest.hexdigest()
 
 
@@ -169,16 +170,16 @@ def make_split(samples: Iterable[Sample], classes: Sequence[str]) -> Split:
     return split
 
 
-def content_hash(path: Path) -> str:
-    """The SHA-256 of a file, read once per version. `check_images` reports a file that has none."""
-    try:
-        stat = path.stat()
-        # Timestamps are coarse: a file this new could be rewritten without their changing.
-        settled = time.time() - stat.st_ctime > 2
-        read = _read_hash if settled else _read_hash.__wrapped__
-        return read(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    except OSError:
-        return f"unreadable {path.name}"
+def assemble(
+    root: Path, parts: dict[str, list[Sample]], classes: Iterable[str], skipped: list[str]
+) -> Dataset:
+    """Make a dataset of the samples for train, val and test. A lone val is the test split."""
+    names = sorted(classes)
+    scored = "test" if "test" in parts else "val"
+    train, test = (make_split(parts.get(role, []), names) for role in ("train", scored))
+    val = make_split(parts["val"], names) if len(parts) == 3 else None
+    protocol = f"the given train{', val' if val else ''} and {scored} splits"
+    return Dataset("folder", root, names, train, test, protocol, skipped=sorted(skipped), val=val)
 
 
 def _size(path: str) -> int | None:
@@ -186,9 +187,3 @@ def _size(path: str) -> int | None:
         return os.stat(path).st_size  # noqa: PTH116 (faster)
     except OSError:
         return None
-
-
-@lru_cache(maxsize=2**18)
-def _read_hash(path: str, *version: int) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,18 +1,53 @@
-"""Read the papers' eight datasets from their official lists."""
+"""Read the papers' eight datasets from their official lists, or from plain folders."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from spdlib.datasets.folder import read_folders
-from spdlib.datasets.index import Dataset, Sample, Split, make_split
+from spdlib.datasets.index import Dataset, Sample, Split, assemble, make_split
 from spdlib.datasets.splits import divide
-from spdlib.images.files import listing, some
+from spdlib.datasets.words import roles_of
+from spdlib.images.files import is_image, listing, normal, scan, some
+
+
+def split_folders(root: Path) -> dict[str, str]:
+    """Map train, val and test to the folders directly in `root`. Empty if there is no split."""
+    folders: dict[str, str] = {}
+    for folder, role in sorted(roles_of(listing(root)[0]).items()):
+        if (other := folders.setdefault(role, folder)) != folder:
+            raise ValueError(f"{root} has both {other}/ and {folder}/; keep one of them")
+    return folders
+
+
+def read_folders(
+    root: Path, splits: dict[str, list[str]] | None = None, only: Container[str] | None = None
+) -> Dataset:
+    """Read the known layout <split>/<class>/, or `only` some of its classes.
+
+    `splits` maps train, val and test to their folders, where these have unusual names.
+    """
+    splits = splits or {role: [folder] for role, folder in split_folders(root).items()}
+    parts: dict[str, list[Sample]] = {role: [] for role in splits}
+    classes, skipped = set(), []
+    roles = {split: role for role in splits for split in splits[role]}
+    folders, files = listing(root)
+    skipped += [f"{name}/" for name in folders if name not in roles] + [*filter(is_image, files)]
+    for split, role in roles.items():
+        class_folders, loose = listing(root / split)
+        if not class_folders:
+            raise FileNotFoundError(f"{root / split} has no class folders")
+        skipped += [f"{split}/{file}" for file in loose]
+        for folder in (folder for folder in class_folders if only is None or folder in only):
+            contents = scan(root, f"{split}/{folder}/")
+            classes.add(normal(folder))
+            parts[role] += [(path, normal(folder)) for path in contents.images]
+            skipped += contents.others + contents.hidden
+    return replace(assemble(root, parts, classes, skipped), notes={"Labels": "from folders"})
 
 
 def read_mit(root: Path) -> Dataset:

@@ -1,14 +1,73 @@
-"""Seeded stratified splits and subsets of classes."""
+"""The groups of images that belong together, seeded splits, and subsets of classes."""
 
 import difflib
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
-from spdlib.datasets.copies import near_copy_groups
+import numpy as np
+
+from spdlib.datasets.copies import similar_pairs
 from spdlib.datasets.index import Dataset, Split, make_split
+from spdlib.datasets.survey import SIDE
 from spdlib.images.files import normal
+
+
+def image_groups(dataset: Dataset, split: Split | None = None) -> list[int]:
+    """A number for each image of `split`, by default the training images, counting from 0.
+
+    Images share a number if they are near-copies or in one of the dataset's `groups`.
+    """
+    split = dataset.train if split is None else split
+    copies = near_copy_groups(dataset, split)
+    named = zip(copies, map(dataset.groups.get, split.paths), strict=True)
+    return _components(copies, [(number, name) for number, name in named if name])
+
+
+def near_copy_groups(dataset: Dataset, split: Split | None = None) -> list[int]:
+    """Like `image_groups`, for copies and near-copies alone.
+
+    In a huge published dataset, whose images aren't read beforehand, each is a group of its own.
+    """
+    split = dataset.train if split is None else split
+    if dataset.is_huge:
+        return list(range(len(split)))
+    inspections, sizes = dataset.inspect(split), Counter(split.labels)
+    keys, images = [], {}
+    for path, content, label in zip(
+        split.paths, dataset.image_hashes(split), split.labels, strict=True
+    ):
+        keys.append(path if inspections[path].problem else content)
+        if not inspections[path].problem:
+            images[content] = inspections[path].thumbnail, sizes[label]
+    hashes = sorted(images)  # so that the order of the files plays no part
+    pairs = _remembered_pairs(tuple(images[content] for content in hashes))
+    return _components(keys, [(hashes[a], hashes[b]) for a, b in pairs])
+
+
+@lru_cache(maxsize=4)  # The split, the checks and every run ask about the same images.
+def _remembered_pairs(images: tuple[tuple[bytes, int], ...]) -> list[tuple[int, int]]:
+    """`similar_pairs` of images that are each given as a thumbnail and the size of its class."""
+    thumbnails = np.frombuffer(b"".join(pixels for pixels, _ in images), np.uint8)
+    return similar_pairs(thumbnails.reshape(-1, SIDE, SIDE, 3), [size for _, size in images])
+
+
+def _components(keys: Sequence[Hashable], links: Sequence[tuple[Hashable, Hashable]]) -> list[int]:
+    """Number the keys so that those which the links connect share a number (union–find)."""
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(key: Hashable) -> Hashable:
+        while key in parents:
+            parents[key] = key = parents.get(parents[key], parents[key])  # halves the path
+        return key
+
+    for first, second in links:
+        if root(first) != root(second):
+            parents[root(first)] = root(second)
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(root(key), len(numbers)) for key in keys]
 
 
 def draw(keys: Sequence[str], count: int, purpose: str) -> set[str]:
@@ -39,12 +98,13 @@ def divide(
 def hold_out(dataset: Dataset, fraction: float, purpose: str, protocol: str) -> Dataset:
     """Replace the test split by `fraction` of each class's training images.
 
-    Copies and near-copies stay on the same side, and count as one image. A class gives at least
-    one image and keeps at least two.
+    The images of a group stay on the same side, and count as one. A class gives at least one
+    and keeps at least two.
     """
-    keys = dataset.image_hashes(dataset.train) if dataset.name == "folder" else dataset.train.paths
+    is_own = dataset.name == "folder"
+    keys = dataset.image_hashes(dataset.train) if is_own else dataset.train.paths
     if dataset.name != "demo":  # whose patches overlap on purpose
-        groups = near_copy_groups(dataset)
+        groups = image_groups(dataset)
         least = dict(sorted(zip(groups, keys, strict=True), reverse=True))
         keys = [least[group] for group in groups]
 
@@ -52,7 +112,7 @@ def hold_out(dataset: Dataset, fraction: float, purpose: str, protocol: str) -> 
         return max(0, min(max(1, round(fraction * size)), size - 2))
 
     train, test = divide(dataset.train, keys, count, purpose)
-    return replace(dataset, train=train, test=test, protocol=protocol)
+    return replace(dataset, train=train, test=test, protocol=protocol, is_drawn=is_own)
 
 
 def select_classes(dataset: Dataset, wanted: Sequence[str]) -> Dataset:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from pillow_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from spdlib.images.depth import Decoding, levels_for
 from spdlib.images.picture import MAX_PIXELS, TOO_LARGE, Picture
@@ -17,7 +17,7 @@ FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "AVIF", "HEIF", "JPEG200
 _TIFF_OPENINGS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 Image.init()
-register_heif_opener()
+PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # Pillow's 1 MB is too little for some colour profiles.
 
 
 def open_image(
@@ -30,11 +30,8 @@ def open_image(
     black and white for images of more than 8 bits. Errors name the file.
     """
     with naming_errors(path):
-        return shown(read_picture(path, min_side), decoding)
-
-
-def shown(picture: Picture, decoding: Decoding | None = None) -> Image.Image:
-    return picture.show(levels_for(picture.span, decoding) if picture.span else None)
+        picture = read_picture(path, min_side)
+        return picture.show(levels_for(picture.span, decoding) if picture.span else None)
 
 
 @contextmanager
@@ -65,10 +62,12 @@ def read_picture(path: str | Path, min_side: int | None = None) -> Picture:
         # In a PNG's header, these are 16 bits of colour or of grey with transparency.
         if opening.startswith(b"\x89PNG") and opening[24:] in (b"\x10\2", b"\x10\4", b"\x10\6"):
             return _read_deep_png(file)
-        return read_with_pillow(file, min_side)
+        if opening[4:8] == b"ftyp" and opening[8:11] in (b"hei", b"hev", b"mif", b"msf"):
+            _register_heif()
+        return _read_with_pillow(file, min_side)
 
 
-def read_with_pillow(file: BinaryIO | Path, min_side: int | None = None) -> Picture:
+def _read_with_pillow(file: BinaryIO, min_side: int | None = None) -> Picture:
     with _opened(file) as image:
         is_draft = _draft(image, min_side)
         image.load()
@@ -114,13 +113,18 @@ def _read_tiff(file: BinaryIO) -> Picture:
     if picture := read_tiff(file):
         return picture
     try:
-        with _opened(file) as image:
-            is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        picture = read_with_pillow(file)
+        return _read_with_pillow(file)
     except UnidentifiedImageError:
         raise ValueError("we can't convert this TIFF's colour space; save it as RGB") from None
-    picture.is_unusual = is_turned
-    return picture
+
+
+@cache
+def _register_heif() -> None:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        raise ValueError("HEIC needs another package: pip install pillow-heif") from None
+    register_heif_opener()
 
 
 def _read_deep_png(file: BinaryIO) -> Picture:

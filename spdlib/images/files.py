@@ -19,7 +19,7 @@ IMAGE = re.compile(
 # Every file but these counts as an image, so that an unknown format is reported and not dropped.
 NOT_IMAGE = re.compile(
     r"(README|LICEN[CS]E|NOTICE|COPYING|Makefile)|.*\.(txt|md|rtf|docx?|pdf|html?|log|ini|db"
-    r"|[ct]sv|xls[xm]?|ods|jsonl?|xml|ya?ml|xmp|aae|mat|np[yz]|pkl|parquet|py|ipynb|zip|tar|t?gz"
+    r"|[ct]sv|xls[xm]?|ods|jsonl?|manifest|xml|ya?ml|xmp|aae|mat|np[yz]|pkl|parquet|py|ipynb|zip|tar|t?gz"
     r"|mp4|mov|avi)",
     re.IGNORECASE,
 )

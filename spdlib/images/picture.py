@@ -21,8 +21,6 @@ class Picture:
     profile: bytes | None = None
     #: Whether the file has further frames, slices or pages, which aren't shown.
     is_stack: bool = False
-    #: Whether this is a kind of TIFF that Pillow may read differently.
-    is_unusual: bool = False
     #: Whether the decoder could choose a size, as those of JPEG and HEIC can.
     is_draft: bool = False
 
@@ -61,7 +59,14 @@ class Picture:
         if image.mode != "RGB" and not (keep_grey and image.mode == "L" and alpha is None):
             image = image.convert("RGB")
         if alpha is not None:
-            image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+            on_white = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+            # White strokes would vanish on white, so they alone are laid on black.
+            vanishes = np.min(on_white.getextrema()) >= 240 and alpha.getbbox()
+            image = (
+                Image.composite(image, Image.new("RGB", image.size), alpha)
+                if vanishes
+                else on_white
+            )
         return image
 
     def _from_array(self, values: np.ndarray) -> Image.Image:

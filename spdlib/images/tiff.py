@@ -41,15 +41,6 @@ def read_tiff(file: BinaryIO) -> Picture | None:
         assert isinstance(picture.pixels, np.ndarray)
         if page.photometric != PHOTOMETRIC.RGB and (channels := picture.pixels.shape[-1]) > 1:
             picture.colours = _channel_colours(tiff, channels)
-        picture.is_unusual = not (
-            series is tiff.series[0]
-            and page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
-            and values.shape[-1] == (3 if page.photometric == PHOTOMETRIC.RGB else 1)
-            and values.dtype in (np.uint8, np.uint16)
-            and page.bitspersample in (8, 16)
-            and page.compression != tifffile.COMPRESSION.JPEG
-            and page.planarconfig == picture.orientation == 1
-        )
         return picture
 
 
