@@ -215,10 +215,11 @@ def test_replacing_any_image_changes_the_fingerprint(tmp_path, monkeypatch, most
     monkeypatch.setattr(index, "MOST_READ", most_read)
     write_classes(tmp_path, "train/a", "train/b", "val/a", "val/b", count=20)
     before = load_dataset("dtd", tmp_path)
-    whole, sampled = before.fingerprint(), before.sampled_fingerprint()
+    whole, stored = before.fingerprint(), before.stored_fingerprints()
     Image.new("RGB", (9, 9)).save(tmp_path / before.train.paths[1])  # outside the sample
     after = load_dataset("dtd", tmp_path)
-    assert after.fingerprint() != whole and after.sampled_fingerprint() == sampled
+    assert after.fingerprint() != whole
+    assert len(stored & after.stored_fingerprints()) == 1  # that of format 1, which took a sample
 
 
 def test_a_new_dataset_is_one_record(tmp_path, monkeypatch):

@@ -59,12 +59,12 @@ def check_images(dataset: Dataset, on_decoded: Receiver | None = None) -> None:
         images = dataset.images
         copies, groups = near_copy_groups(dataset, images), [*map(dataset.groups.get, images.paths)]
         sides = [side for side, split in enumerate(_splits(dataset)) for _ in split.paths]
-        for message, together, apart in [
-            ("near-copies cross the split, and flatter the score", copies, sides),
-            ("your split cuts through groups, which flatters the score", groups, sides),
-            ("the same photograph has two labels", copies, images.labels),
-        ]:
-            _warn(dataset, message, _parted(images.paths, together, apart))
+        crossing = _parted(images.paths, copies, sides)
+        _warn(dataset, "near-copies cross the split, and flatter the score", crossing)
+        cut = _parted(images.paths, groups, sides)
+        _warn(dataset, "your split cuts through groups, which flatters the score", cut)
+        twice = _parted(images.paths, copies, images.labels)
+        _warn(dataset, "the same photograph has two labels", twice)
 
 
 def _warn(dataset: Dataset, message: str, cases: list[str]) -> None:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from spdlib.datasets.demo import is_demo
 from spdlib.datasets.tables import JSON, ImageFinder, ImageList, is_table, read_lists
@@ -156,7 +156,7 @@ def _matching(root: Path, paths: list[str], patterns: Sequence[str]) -> set[str]
     """The paths that end in one of the glob patterns, or lie in a folder that does."""
     found = set()
     for pattern in filter(None, map(str.strip, patterns)):
-        places = ((path, [path, *PurePosixPath(path).parents[:-1]]) for path in paths)
+        places = ((path, [Path(path), *Path(path).parents[:-1]]) for path in paths)
         matches = {path for path, up in places if any((root / p).match(pattern) for p in up)}
         if not matches:
             raise ValueError(f"exclude={pattern} matches no file or folder in {root}")
