@@ -15,12 +15,16 @@
 # %% [markdown]
 # # Your own images
 #
-# Does a second-order head beat average pooling (GAP) on your photographs? This notebook passes
-# each image through a pretrained backbone once, solves for a classifier under each of several
-# heads, and leaves you the best model.
+# Which classifier is best for your photographs, and does a second-order head beat average pooling
+# (GAP) on them? This notebook passes each image through a pretrained backbone once, solves for a
+# classifier under each of several heads, and leaves you the best model.
+#
+# **In JupyterLab,** set `data_root` in the next cell, as in `data_root = "~/my_images"`, and choose
+# *Run > Run All Cells*. Nothing else needs setting. A relative path starts at the folder with the
+# Makefile. **In a terminal,** this does the same:
 #
 # ```sh
-# make compare DATA=my_images
+# make compare DATA=~/my_images
 # ```
 #
 # `my_images` has one folder per class, with or without `train` and `test` above them, or it is a
@@ -29,25 +33,32 @@
 # %% tags=["parameters"]
 data_root = None  # your folder or table
 classes = None  # the classes to keep, such as "oak,ash"; None keeps all
-labels_from = None  # needed only if an error says that your folder can be read in two ways
-test_split = None  # likewise
+exclude = None  # files or folders to leave out, such as "*_mask.png"
+labels_from = None  # the column or level of folders with the labels, if the summary shows another
+test_split = None  # likewise for the test images
+groups_from = None  # likewise for the images that belong together, such as one patient's
 
 heads = "gap,bcnn,isqrt_cov,isice"  # from spdlib.list_heads(), or "my_file.py:MyHead"
-backbone = None  # None is DINOv2-S, or ResNet-18 for the built-in patches
+backbone = None  # one, or several as "a,b"; None is DINOv2-S, or ResNet-18 for the built-in patches
 pretrained = True
+weights = None  # a file with your own weights for the backbone
 dim = "auto"  # the width that the second-order heads pool, which is 256
 image_size = None  # None is 224, or 128 for the built-in patches
-sources = None  # such as "last,previous"; None tries the last stage with and without the others
+sources = None  # such as "last,previous"; None chooses
+weighting = None  # of the positions: "attention", "centre", both, or "" for even ones; None chooses
 penalty = None  # the ridge penalty; None chooses it
 seeds = None  # how often a head with random parts is tried; None is 3
+fit_all = False  # at the end, fit the winner once more, to the test images too
 
 fine_tune = False  # let the winner's backbone learn too, which is slow without a GPU
 fine_tune_epochs = None  # None is 10
 epochs = None  # another name for fine_tune_epochs
 learning_rate = None  # None takes the recipe's
+flip = None  # whether fine-tuning mirrors images at random; None doesn't mirror your own
 val_fraction = None  # the share of the training images that judges the fine-tuning; None is 0.25
 
 device = "auto"
+amp = True  # compute in 16 bits where the machine does that natively
 runs_dir = "runs"
 figures_dir = None  # None is build, or figures for the built-in patches
 profile = None  # `make demo` passes "demo": data_root is then where the built-in patches are kept
@@ -66,18 +77,19 @@ import warnings
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from IPython.display import JSON
 
 import spdlib
-from spdlib.compare import Comparison
-from spdlib.compare.plots import plot_confusion, plot_evidence, plot_ranking
+from spdlib.compare import Comparison, plots
+from spdlib.compare.suspects import find_suspects, save_suspects
 from spdlib.report import save_figure, save_table, use_style
 
 
 def say(text):
-    print(textwrap.fill(text, 100), flush=True)
+    print(textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False), flush=True)
 
 
-@functools.cache  # Each run checks the images again, and once is enough to be told.
+@functools.cache  # Once is enough to be told.
 def note(text):
     say(f"Note: {text}")
 
@@ -96,29 +108,36 @@ output = Path(place[1], place[0])
 # %%
 comparison = Comparison(
     heads,
-    **({"dataset": "demo"} if demo else {}),
+    backbone or ("resnet18" if demo else "vit_small_patch14_dinov2.lvd142m"),
+    dataset="demo" if demo else None,
     data_root=data_root,
     classes=classes,
+    exclude=exclude,
     labels_from=labels_from,
     test_split=test_split,
-    backbone=backbone or ("resnet18" if demo else "vit_small_patch14_dinov2.lvd142m"),
+    groups_from=groups_from,
     pretrained=pretrained,
+    weights=weights,
     dim=64 if demo and dim == "auto" else dim,
     image_size=image_size or (None if demo else 224),
     sources=sources,
+    weighting=weighting,
     penalty=penalty,
     seeds=seeds,
     fine_tune=fine_tune,
     epochs=epochs or fine_tune_epochs,
     learning_rate=learning_rate,
+    flip=flip,
     val_fraction=val_fraction,
     device=device,
+    amp=amp,
     runs_dir=runs_dir,
 )
-print(comparison.data.summary())
+data = comparison.data
+print(data.summary())
 if comparison.idle:
-    say(
-        f"Note: {', '.join(comparison.idle)} had no effect. The heads are solved in closed form: "
+    note(
+        f"{', '.join(comparison.idle)} had no effect. The heads are solved in closed form: "
         "seeds are for heads with random parts, and the others for fine_tune."
     )
 
@@ -130,12 +149,13 @@ if comparison.idle:
 # sources, so that a gain is the pooling's and not the extra source's.
 #
 # The classifier is a ridge regression, for which one formula gives each training image's prediction
-# by a model that has not seen it, nor any near-copy of it. If you have a `val` folder beside
-# `test`, its images are used instead. The test images have no say.
+# by a model that has not seen it, nor any image that belongs with it. Images in a `val` folder
+# beside `test` are held out too. The test images have no say.
 
 # %%
 say("Computing the features, once, and trying the heads.")
 ranking = comparison.rank()
+winner = ranking.winner
 say("Held-out accuracies, with the best probabilities first:")
 for candidate in ranking.candidates:
     print(f"  {ranking.accuracy(candidate).mean:5.1f}%  {candidate.label}")
@@ -143,11 +163,11 @@ say(ranking.verdict())
 
 # %% [markdown]
 # To see whether a head beats GAP, read the right-hand panel. It compares the two image by image,
-# and it allows for having tried several heads. An interval that crosses zero is within the noise.
+# and it allows for all that was tried. An interval that crosses zero is within the noise.
 
 # %%
 method = f"{comparison.setting} Probe; 95% intervals; every class counts the same."
-save_figure(plot_ranking(ranking), "11_your_images_ranking", *place, note=method)
+save_figure(plots.plot_ranking(ranking), "11_your_images_ranking", *place, note=method)
 plt.show()
 notes = [method, "The ranking goes by the loss, which is the squared error of the probabilities."]
 save_table(
@@ -162,12 +182,13 @@ save_table(
 
 # %%
 say("Scoring the test images.")
-outcome = comparison.fit(ranking.winner)
+outcome, held_out = comparison.fit(winner), ranking.accuracy(winner)
+has_score = len(outcome.hits) > 0
 say(outcome.score())
-if ranking.winner is not ranking.baseline:
-    say(outcome.against(comparison.fit(ranking.baseline)))
-every_class = ranking.classes == len(comparison.data.classes)
-if every_class and outcome.mean_recall.high < ranking.accuracy(ranking.winner).low:
+if has_score and winner.head != "gap":
+    say(outcome.against(comparison.fit(ranking.rival(winner))))
+every_class = set(ranking.labels) == set(outcome.labels[outcome.is_scored])
+if every_class and outcome.mean_recall.high < held_out.low:
     say(
         "The score is well below the held-out one, so the test images differ from the training "
         "images. On images like them, the ranking may not hold and the probabilities are too sure."
@@ -177,43 +198,67 @@ if every_class and outcome.mean_recall.high < ranking.accuracy(ranking.winner).l
 # With `fine_tune = True`, gradient steps go on from this model, through the whole backbone.
 
 # %%
+tuned = None
 if fine_tune:
-    tuned, gain = comparison.fine_tune(ranking.winner)
+    tuned, gain = comparison.fine_tune(winner)
     say(gain)
-    if tuned:
+    if tuned and has_score:
         say(f"{tuned.score()} {tuned.against(outcome)}")
-        outcome = tuned
+    outcome = tuned or outcome
+model = spdlib.load_model(outcome.run.folder, head=winner.head)
 
 # %% [markdown]
 # ## Where it goes wrong
 #
 # A rare class can be missed altogether and hardly move the accuracy, so here is each class's
-# recall: the share of its test images that were recognised.
+# recall: the share of its images that were recognised. It comes from the held-out images, which
+# are usually far more than the test images.
 
 # %%
-about = f"{comparison.setting} {outcome.score()}"
-recalls = outcome.recalls()
+about = f"{comparison.setting} {winner.label}, on held-out images."
+recalls = ranking.recalls(data.classes)
 lowest = ", ".join(f"{name} {recall:.0f}%" for name, _, recall in recalls.to_numpy()[:5])
 say(f"The lowest recalls: {lowest}.")
-save_figure(plot_confusion(outcome), "11_your_images_confusion", *place, note=about)
+fig = plots.plot_confusion(ranking, data.classes)
+save_figure(fig, "11_your_images_confusion", *place, note=about)
 plt.show()
 save_table(recalls, "11_your_images_recalls", *place, caption="Each class's recall.", notes=[about])
 
 # %% [markdown]
-# The mistakes that the model is surest of often turn out to be wrong labels.
+# ## Labels to check
+#
+# Where a model that has not seen an image is sure of another class, the label is often wrong. Go
+# through the list from the top, until the labels turn out to be right. The rest are just hard.
 
 # %%
-caption = f"The surest of {(~outcome.hits).sum():,} mistakes on the test images."
+suspects = find_suspects(winner.run)
+suspects_file = save_suspects(suspects, output / "suspect_labels" / f"{winner.run.id}.csv")
+say(f"Training labels to check: {len(suspects):,}, with the most suspect first in {suspects_file}")
+(output / "11_your_images_suspects.png").unlink(missing_ok=True)
+if len(suspects):
+    fig = plots.plot_suspects(suspects, data.root, model)
+    key = f"{about} Above: the file and its label. Below: the predicted class."
+    save_figure(fig, "11_your_images_suspects", *place, note=key)
+    plt.close(fig)
+    show_photographs(output / "11_your_images_suspects.png", public=demo)
+
+# %% [markdown]
+# Wrong labels among the test images show up as the mistakes that the model is surest of.
+
+# %%
+about = f"{comparison.setting} {outcome.score()}"
+caption = f"The surest of {(~outcome.is_right).sum():,} mistakes on the test images."
 save_table(outcome.mistakes(), "11_your_images_mistakes", *place, caption=caption, notes=[about])
 
 # %% [markdown]
+# ## What it looks at
+#
 # The heat maps are those of notebook 10: red regions speak for the predicted class and blue ones
 # against it. If the red lies on the background, the model has learnt where you took the
 # photographs. A class token has no place in the image, so its evidence doesn't show.
 
 # %%
-model = spdlib.load_model(outcome.folder, head=ranking.winner.head)
-fig = plot_evidence(outcome, model)
+fig = plots.plot_evidence(outcome, model)
 key = f"{about} Above: the true class. Below: the predicted one, and its evidence."
 save_figure(fig, "11_your_images_heat_maps", *place, note=key)
 plt.close(fig)
@@ -223,23 +268,52 @@ show_photographs(output / "11_your_images_heat_maps.png", public=demo)
 # ## Use the model
 #
 # The run's folder is the whole model. Copy it to any machine that has spdlib: it needs no GPU, no
-# training images and no network. `spdlib.export_onnx(model, "model.onnx")` writes it for other
-# runtimes.
+# training images and no network. With `fit_all = True` a second model learns from the test images
+# too. It is likely to be a little better, but no images are left to score it on.
 
 # %%
+folder = outcome.run.folder
+if fit_all:
+    folder = comparison.fit_all(winner, fine_tuned=tuned is not None)
+    say(f"The model that was scored is {outcome.run.folder}. The next one has seen every image.")
+    model = spdlib.load_model(folder, head=winner.head)
+
+own_head = [] if winner.head in spdlib.list_heads() else ["--head", winner.head]
+command = ["spdlib", "predict", str(folder), "new_images", *own_head]
+print(f"Tables and figures are in {output}. To use the model in a terminal:")
+print(f"  {shlex.join(command)} --output predictions.csv")
+
+# %% [markdown]
+# To use it here, put a list of your own files into `new_images`, and run this cell again.
+
+# %%
+new_images = [data.root / path for path in data.test.paths[:3]]
+names, probabilities = spdlib.predict(model, new_images)
+[(name, round(float(row.max()), 3)) for name, row in zip(names, probabilities, strict=True)]
+
+# %% [markdown]
+# ## For the calling script
+#
+# The last cell's output is what `summary.json` holds. A script that calls papermill finds it in
+# `executed.cells[-1].outputs[0].data["application/json"]`.
+
+# %%
+chosen = winner.run.config
 summary = {
-    "run": str(outcome.folder),
-    "head": ranking.winner.head,
-    "sources": ranking.winner.sources,
+    "run": str(outcome.run.folder),
+    "run_on_all_images": str(folder) if fit_all else None,
+    **chosen.model_dump(mode="json", include={"backbone", "head", "sources", "weighting"}),
     "verdict": ranking.verdict(),
-    "held_out_accuracy": ranking.accuracy(ranking.winner).mean,
-    "test_accuracy": outcome.accuracy.mean,
-    "test_mean_recall": outcome.mean_recall.mean,
-    "test_majority_share": outcome.majority,
+    "is_clear": ranking.leader is not None,
+    "held_out_accuracy": held_out.mean,
+    "held_out_interval": [held_out.low, held_out.high],
+    "test_images": len(outcome.hits),
+    "test_images_left_out": len(data.test) - len(outcome.hits),
+    "test_accuracy": outcome.accuracy.mean if has_score else None,
+    "test_interval": [outcome.accuracy.low, outcome.accuracy.high] if has_score else None,
+    "test_mean_recall": outcome.mean_recall.mean if has_score else None,
+    "test_majority_share": outcome.majority if has_score else None,
+    "suspect_labels": str(suspects_file),
 }
 (output / "summary.json").write_text(json.dumps(summary, indent=1))
-
-own_head = [] if ranking.winner.head in spdlib.list_heads() else ["--head", ranking.winner.head]
-command = ["spdlib", "predict", str(outcome.folder), "new_images", *own_head]
-print(f"Tables and figures are in {output}. To use the model:")
-print(f"  {shlex.join(command)} --output predictions.csv")
+JSON(summary)

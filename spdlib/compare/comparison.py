@@ -1,4 +1,4 @@
-"""Which candidates are tried on a user's images, and which runs are then made of them."""
+"""Which runs are tried on a user's images, and which are then made of the winner."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -6,168 +6,175 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from spdlib.backbone import outline, weight_tag
 from spdlib.compare.outcome import Outcome
 from spdlib.compare.ranking import BASELINE, Candidate, Ranking, in_points
-from spdlib.compare.trials import Trials
-from spdlib.datasets import Dataset, check_images, recognise
-from spdlib.datasets.survey import handing_over
-from spdlib.heads import list_heads
+from spdlib.datasets import Split, recognise
+from spdlib.heads import head_class, list_heads
 from spdlib.heads.options import Size, checked
+from spdlib.probe.classifier import ENOUGH_TO_JUDGE
 from spdlib.store import FROM_GRID
-from spdlib.training import RunConfig, train
-from spdlib.training.probing import Probing
-from spdlib.training.views import KeptViews
+from spdlib.training import Run, RunConfig
 
 SEEDS = 3
 VAL_FRACTION = 0.25
+SOURCE_WORDS = {"last": "last stage", "previous": "previous stage", "token": "class token"}
 
 
 class Comparison:
-    """Several heads on one frozen backbone. Making this object checks the images and the settings.
+    """Several heads on frozen backbones. Making this object checks the images and the settings.
 
-    `shared` are parameters of `RunConfig` that every run gets. `epochs`, `learning_rate` and
-    `val_fraction` are for fine-tuning, and `seeds` is for heads with random parts. `idle` names
+    `shared` are parameters of `RunConfig` that every run gets. `seeds` is for heads with random
+    parts. `epochs`, `learning_rate`, `flip` and `val_fraction` are for fine-tuning. `idle` names
     those of them that were given although nothing uses them.
     """
 
     def __init__(
         self,
         heads: str | Sequence[str],
+        backbones: str | Sequence[str],
         *,
-        dim: int | None,
+        dim: int | str | None = "auto",
         seeds: int | None = None,
         fine_tune: bool = False,
         epochs: int | None = None,
         learning_rate: float | None = None,
+        flip: bool | None = None,
         val_fraction: float | None = None,
         **shared: Any,
     ) -> None:
-        names = list(dict.fromkeys([BASELINE, *_as_list(heads)]))
-        if len(names) < 2:
+        heads, backbones = _as_list(heads), _as_list(backbones)
+        if not set(heads) - {BASELINE}:
             raise ValueError(f"heads must name one to compare with {BASELINE}: {list_heads()}")
+        if shared.get("weights") and len(backbones) > 1:
+            raise ValueError("weights are those of one backbone, so name only that one")
         shared["classes"] = shared.get("classes") and _as_list(shared["classes"])
-        if "dataset" not in shared:
-            is_own = shared.get("labels_from") or shared.get("test_split")
-            root = Path(str(shared["data_root"])).expanduser()
-            shared["dataset"] = "folder" if is_own else recognise(root)
-        self.configs = {
-            head: RunConfig(fit="probe", head=head, dim=None if head == BASELINE else dim, **shared)
-            for head in names
-        }
-        if self.configs[BASELINE].sources == ("token",):
-            raise ValueError("no head pools the class token, so add last to the sources")
+        shared["dataset"] = shared.get("dataset") or _kind_of_dataset(shared)
+        seed_count = SEEDS if seeds is None else checked("seeds", seeds, Size)
         self.steps: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate}
+        self.steps["flip"] = flip
         self.val_fraction = RunConfig(val_fraction=val_fraction, **self.steps).val_fraction
-        first = self.configs[BASELINE]
-        self.kept = KeptViews(first.dataset, first.recipe.image_size, first.runs_dir / "cache")
-        with handing_over(self.kept.keep):
-            self.data = first.load_dataset()
-            check_images(self.data)
 
-        count = SEEDS if seeds is None else checked("seeds", seeds, Size)
-        random = {head: config.has_random_parts() for head, config in self.configs.items()}
-        self.trials = {
-            head: [self._trials(head, seed) for seed in range(count if random[head] else 1)]
-            for head in names
-        }
+        # A misspelt name is refused here, before any image is read.
+        configs = [
+            RunConfig(fit="probe", backbone=backbone, **shared | choice)
+            for backbone in dict.fromkeys(map(weight_tag, backbones))
+            for choice in _choices(heads, backbone, dim, shared)
+        ]
+        first = Run(configs[0])
+        first.check()
+        self.data = first.dataset
+        #: For each candidate, its run under each seed.
+        self.runs: list[list[Run]] = []
+        for config in configs:
+            run = first.variant(**config.model_dump(exclude_unset=True))
+            if config.backbone != first.config.backbone:
+                first = run  # The next ones share its features.
+            run.check()
+            others = range(1, seed_count) if config.has_random_parts() else []
+            self.runs.append([run, *(run.variant(seed=seed) for seed in others)])
+        self.backbones = list(dict.fromkeys(_backbone_name(run) for run, *_ in self.runs))
+
         unused = {} if fine_tune else dict(self.steps)
-        if not fine_tune or self.data.val:
+        if not fine_tune or len(self.data.val or []) >= ENOUGH_TO_JUDGE:
             unused["val_fraction"] = val_fraction
-        if not any(random.values()):
+        if not any(config.has_random_parts() for config in configs):
             unused["seeds"] = seeds
         self.idle = [name for name, value in unused.items() if value is not None]
 
     @property
     def setting(self) -> str:
-        """The images and the backbone, for the note under a table or a figure."""
-        config = self.trials[BASELINE][0].setting.config
-        backbone = config.backbone
-        if not config.pretrained:
-            backbone = f"{backbone.partition('.')[0]} with random weights"
-        return f"{self.data.root.name}; {backbone}, frozen, at {config.image_size} pixels."
+        """The images and the backbones, for the note under a table or a figure."""
+        backbones, size = " and ".join(self.backbones), self.runs[0][0].image_size
+        return f"{self.data.root.name}; {backbones}, frozen, at {size} pixels."
 
     def rank(self) -> Ranking:
-        """Try every head on every choice of sources. No test image is looked at."""
-        groups: dict[Path, Tensor] = {}
-        first = self.trials[BASELINE][0].outcome(groups)
-        self.kept.discard()  # All the features are stored by now.
-        candidates: list[Candidate] = []
-        for head in self.trials:
-            candidates = [*candidates, *self._candidates(head, groups)]
-            ranking = Ranking(candidates, np.array(first["labels"]), np.array(first["groups"]))
-            for beaten in self.trials.keys() - {BASELINE, ranking.winner.head}:
-                self.trials[beaten][0].probing = None
-        return ranking
+        """Try every candidate on held-out images. No test image has a say."""
+        candidates = []
+        for runs in self.runs:
+            config, held_out = runs[0].config, [run.held_out for run in runs]
+            reads = " + ".join(SOURCE_WORDS[source] for source in config.sources or [])
+            if config.weighting:
+                reads += f", weighted by {' and '.join(config.weighting)}"
+            backbone = _backbone_name(runs[0]) if len(self.backbones) > 1 else ""
+            candidates.append(Candidate(config.head, reads, backbone, held_out, runs[0]))
+        return Ranking(candidates)
 
     def fit(self, candidate: Candidate) -> Outcome:
         """Fit a candidate to all the training images, and score it on the test images."""
-        config, trials = self._config(candidate), self.trials[candidate.head][0]
-        probing = trials.probing if config.seed == trials.setting.config.seed else None
-        trials.probing = None
-        return _outcome(config, self.data, candidate.label, probing)
+        return Outcome(_fitted(candidate.run), candidate.label)
 
     def fine_tune(self, candidate: Candidate) -> tuple[Outcome | None, str]:
         """The candidate after gradient steps through its backbone, and what those gained.
 
-        The gain is first measured on images that are held out of the training split. If the steps
-        clearly lose there, the outcome is None.
+        The gain is first measured on the validation images, and, if those are few, on a share of
+        the training images too. If the steps clearly lose there, the outcome is None.
         """
-        config = self._config(candidate)
-        if self.data.val:
-            trial, held_out = config, replace(self.data, test=self.data.val, val=None)
-        else:
-            trial = config.model_copy(update={"val_fraction": self.val_fraction or VAL_FRACTION})
-            held_out = trial.load_dataset()
-        before = _outcome(trial, held_out, candidate.label)
-        gain = _outcome(self._continued(trial, before), held_out, "").gain(before)
-        words = f"On {len(held_out.test):,} held-out images fine-tuning gains {in_points(gain)}"
+        run, val = candidate.run, self.data.val or Split([], [])
+        share, data = None, replace(self.data, test=Split([], []))
+        if len(val) < ENOUGH_TO_JUDGE:
+            share = self.val_fraction or VAL_FRACTION
+            data = run.config.model_copy(update={"val_fraction": share}).load_dataset()
+        data = replace(data, test=data.test + val, val=None)
+        before = Outcome(_fitted(run.variant(data, val_fraction=share)), candidate.label)
+        if not len(before.hits):
+            return None, "No held-out image could judge fine-tuning, so the backbone stays frozen."
+        gain = Outcome(self._continued(before.run), "").gain(before)
+        words = f"On {len(before.hits):,} held-out images fine-tuning gains {in_points(gain)}"
         if gain.verdict == "lower":
             return None, f"{words}, so the backbone stays frozen."
-        tuned = self._continued(config, self.fit(candidate))
-        return _outcome(tuned, self.data, f"{candidate.label}, fine-tuned"), f"{words}."
+        tuned = self._continued(_fitted(run))
+        return Outcome(tuned, f"{candidate.label}, fine-tuned"), f"{words}."
 
-    def _trials(self, head: str, seed: int) -> Trials:
-        """Every head gets the same sources, and the baseline may also read a class token alone."""
-        config = self.configs[head]
-        offered = config.sources or outline(weight_tag(config.backbone)).sources
-        config = config.model_copy(update={"sources": offered, "seed": seed}).resolved()
-        choices: list[Any] = [config.sources]
-        if self.configs[head].sources is None:
-            choices.append(("last",))
-            if head == BASELINE and "token" in offered:
-                choices.append(("token",))
-        return Trials(config, self.data, list(dict.fromkeys(choices)), self.kept)
+    def fit_all(self, candidate: Candidate, fine_tuned: bool) -> Path:
+        """The folder of one more fit, which takes in the validation and test images too."""
+        data = replace(self.data, train=self.data.images, val=None, test=Split([], []))
+        run = _fitted(candidate.run.variant(data))
+        return (self._continued(run) if fine_tuned else run).folder
 
-    def _candidates(self, head: str, groups: dict[Path, Tensor]) -> Iterator[Candidate]:
-        outcomes = []
-        for seed, trials in enumerate(self.trials[head]):
-            outcomes.append(trials.outcome(groups))
-            if seed:  # A winner's run has the first seed.
-                trials.probing = None
-        for number, sources in enumerate(self.trials[head][0].choices):
-            seeds = [outcome["trials"][number] for outcome in outcomes]
-            hits = np.array([trial["guesses"] for trial in seeds]) == outcomes[0]["labels"]
-            loss = float(np.mean([trial["loss"] for trial in seeds]))
-            yield Candidate(head, sources, hits, loss, seeds[0]["penalty"], seeds[0]["features"])
-
-    def _config(self, candidate: Candidate) -> RunConfig:
-        return self.configs[candidate.head].model_copy(update={"sources": candidate.sources})
-
-    def _continued(self, probe: RunConfig, start: Outcome) -> RunConfig:
-        changes = {"fit": "gradient", "penalty": None, "start_from": start.folder, **self.steps}
-        return RunConfig(**probe.model_dump() | changes)
+    def _continued(self, probe: Run) -> Run:
+        changes = {"fit": "gradient", "penalty": None, "weights": None, **self.steps}
+        return _fitted(probe.variant(start_from=probe.folder, **changes))
 
 
-def _outcome(
-    config: RunConfig, data: Dataset, label: str, probing: Probing | None = None
-) -> Outcome:
-    folder = train(config, data, probing=probing)
-    (folder / FROM_GRID).touch()  # The accuracy tables then leave this run to the comparison.
-    return Outcome(folder, label, data)
+def _choices(
+    heads: list[str], backbone: str, dim: int | str | None, given: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The candidates on one backbone, those that read the most first.
+
+    GAP gets whatever the other heads get, so that a gain is the pooling's. It may also read a class
+    token alone. `sources` and `weighting` that are `given` take the place of the choice.
+    """
+    offers, asked = outline(backbone), RunConfig(head=BASELINE, **given)
+    if asked.sources == ("token",):
+        raise ValueError("no head pools the class token, so add last to the sources")
+    for head in dict.fromkeys([BASELINE, *heads]):
+        weighting = asked.weighting if head_class(head).takes_weights else None
+        choice = {"head": head, "dim": None if head == BASELINE else dim, "weighting": weighting}
+        for sources in dict.fromkeys([asked.sources or offers.sources, asked.sources or ("last",)]):
+            yield choice | {"sources": sources}
+    if "token" in offers.sources and not asked.sources:
+        yield {"head": BASELINE, "dim": None, "weighting": None, "sources": ("token",)}
+
+
+def _kind_of_dataset(shared: dict[str, Any]) -> str:
+    """A published dataset keeps its official split, unless the user says how to read the files."""
+    is_own = any(
+        shared.get(name) for name in ("labels_from", "test_split", "groups_from", "exclude")
+    )
+    return "folder" if is_own else recognise(str(shared.get("data_root")))
+
+
+def _backbone_name(run: Run) -> str:
+    config = run.config
+    if not config.pretrained:
+        return f"{config.backbone.partition('.')[0]} with random weights"
+    return f"{config.backbone} with {config.weights.name}" if config.weights else config.backbone
+
+
+def _fitted(run: Run) -> Run:
+    (run.fit() / FROM_GRID).touch()  # The accuracy tables then leave this run to the comparison.
+    return run
 
 
 def _as_list(names: Any) -> list[str]:

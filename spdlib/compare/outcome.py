@@ -1,69 +1,86 @@
-"""The chosen model's predictions on the test images, as sentences and tables."""
+"""A finished run's predictions on the test images, as sentences and tables."""
 
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from spdlib.compare.ranking import class_weights, in_points
-from spdlib.datasets import Dataset
+from spdlib.compare.ranking import against_the_noise, in_points
+from spdlib.datasets import image_groups
+from spdlib.probe.ridge import balancing_weights
 from spdlib.report.intervals import Interval, accuracy_interval, paired_difference
 from spdlib.store import read_predictions
+from spdlib.training import Run
 
 
 class Outcome:
-    """The run in `folder`, which the sentences call `label`, on `data`'s test images."""
+    """A finished `run`, which the sentences call `label`. Only its scored test images count."""
 
-    def __init__(self, folder: Path, label: str, data: Dataset) -> None:
-        self.folder, self.label, self.data = folder, label, data
-        stored = read_predictions(folder)
+    def __init__(self, run: Run, label: str) -> None:
+        self.run, self.label, self.data = run, label, run.dataset
+        stored = read_predictions(run.folder)
         self.labels, self.guesses = stored["labels"], stored["top_classes"][:, 0]
-        self.confidence = stored["top_probabilities"][:, 0]
-        self.hits = self.guesses == self.labels
-        self.accuracy = accuracy_interval(self.hits)
-        self.mean_recall = accuracy_interval(self.hits, weights=class_weights(self.labels))
-        self.majority = 100 * float(np.bincount(self.labels).max() / len(self.labels))
+        self.confidence, self.is_scored = stored["top_probabilities"][:, 0], stored["is_scored"]
+        self.is_right = self.guesses == self.labels
+        self.hits = self.is_right[self.is_scored]
+        self.groups = np.array(image_groups(self.data, self.data.test))
+
+    @property
+    def accuracy(self) -> Interval:
+        return accuracy_interval(self.hits, groups=self.groups[self.is_scored])
+
+    @property
+    def mean_recall(self) -> Interval:
+        return accuracy_interval(self.hits, **self._classes_alike(self.is_scored))
+
+    @property
+    def majority(self) -> float:
+        """The largest class's share, in percent."""
+        return 100 * float(np.bincount(self.labels[self.is_scored]).max() / len(self.hits))
 
     def score(self) -> str:
-        accuracy = self.accuracy
-        return (
+        if not len(self.hits):
+            return (
+                "Every test image shows a scene that the training images show too, so none is "
+                "scored. Go by the held-out score."
+            )
+        accuracy, left_out = self.accuracy, int((~self.is_scored).sum())
+        words = (
             f"{self.label}: {accuracy.mean:.1f}% on {len(self.hits):,} test images (95% interval "
             f"{accuracy.low:.1f}% to {accuracy.high:.1f}%), where the largest class's share is "
             f"{self.majority:.1f}%. The mean recall of the classes is {self.mean_recall.mean:.1f}%."
         )
+        if left_out:
+            words += f" Left out, as further shots of training scenes: {left_out:,} test images."
+        return words
 
     def gain(self, other: "Outcome") -> Interval:
-        """The gain in mean recall over another run on the same images."""
-        return paired_difference(self.hits, other.hits, weights=class_weights(self.labels))
+        """The gain in mean recall over another run, on the images that both score."""
+        both = self.is_scored & other.is_scored
+        hits = self.is_right[both], other.is_right[both]
+        return paired_difference(*hits, **self._classes_alike(both))
 
     def against(self, other: "Outcome") -> str:
         gain = self.gain(other)
-        meaning = (
-            "within the noise" if gain.verdict == "within the noise" else "more than the noise"
-        )
         return (
             f"{other.label} has a mean recall of {other.mean_recall.mean:.1f}% on them, so the "
-            f"gain is {in_points(gain)}, which is {meaning}."
+            f"gain is {in_points(gain)}, which is {against_the_noise(gain)}."
         )
-
-    def recalls(self) -> pd.DataFrame:
-        """Each tested class's share of hits, the lowest first."""
-        names = np.array(self.data.classes, dtype=object)[self.labels]
-        by_class = pd.Series(100.0 * self.hits).groupby(names).agg(["size", "mean"]).round(1)
-        by_class = by_class.set_axis(["test images", "recall (%)"], axis=1).rename_axis("class")
-        return by_class.sort_values("recall (%)", kind="stable").reset_index()
 
     def surest(self, *, right: bool) -> np.ndarray:
         """The indices of the hits, or of the mistakes, from the surest down."""
         order = np.argsort(-self.confidence, kind="stable")
-        return order[self.hits[order] == right]
+        return order[self.is_right[order] == right]
 
     def mistakes(self, most: int = 20) -> pd.DataFrame:
-        paths, classes = self.data.test.paths, self.data.classes
+        paths, classes, sure = self.data.test.paths, self.data.classes, self.confidence.tolist()
         rows = [
-            (paths[i], classes[self.labels[i]], classes[self.guesses[i]], float(self.confidence[i]))
+            (paths[i], classes[self.labels[i]], classes[self.guesses[i]], round(sure[i], 3))
             for i in self.surest(right=False)[:most]
         ]
-        return pd.DataFrame(rows, columns=["file", "true class", "predicted", "probability"]).round(
-            3
-        )
+        return pd.DataFrame(rows, columns=["file", "true class", "predicted", "probability"])
+
+    def _classes_alike(self, chosen: np.ndarray) -> dict[str, Any]:
+        weights = balancing_weights(torch.tensor(self.labels[chosen])).numpy()
+        return {"weights": weights, "groups": self.groups[chosen]}

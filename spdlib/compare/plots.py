@@ -1,9 +1,12 @@
 """The figures of a comparison."""
 
+import math
 import textwrap
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from spdlib.compare.outcome import Outcome
@@ -14,6 +17,7 @@ from spdlib.report.heat_maps import heat_map, show_heat_map, show_image
 
 MOST_CLASSES = 30
 EXAMPLES = 4
+SHEET_COLUMNS = 6
 
 
 def plot_ranking(ranking: Ranking) -> Figure:
@@ -34,10 +38,10 @@ def plot_ranking(ranking: Ranking) -> Figure:
     return fig
 
 
-def plot_confusion(outcome: Outcome) -> Figure:
-    """The confusion matrix of the test images, for the most confused classes if there are many."""
-    labels, guesses, classes = outcome.labels, outcome.guesses, outcome.data.classes
-    wrong = ~outcome.hits
+def plot_confusion(ranking: Ranking, classes: list[str]) -> Figure:
+    """The winner's confusion matrix, for the most confused classes if there are many."""
+    labels, guesses = ranking.labels, ranking.winner.held_out[0].probabilities.argmax(1).numpy()
+    wrong = guesses != labels
     errors = np.bincount([*labels[wrong], *guesses[wrong]], minlength=len(classes))
     shown = np.sort(np.argsort(-errors, kind="stable")[:MOST_CLASSES])
     counts = (labels[:, None] == shown).T.astype(int) @ (guesses[:, None] == shown)
@@ -54,7 +58,7 @@ def plot_confusion(outcome: Outcome) -> Figure:
     ax.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor")
     ax.set_yticks(range(len(shown)), names)
     some = f", {len(shown)} most confused classes" if len(shown) < len(classes) else ""
-    ax.set(xlabel="Predicted class", ylabel="True class", title=f"Test images{some}")
+    ax.set(xlabel="Predicted class", ylabel="True class", title=f"Held-out images{some}")
     ax.grid(False)
     return fig
 
@@ -85,6 +89,20 @@ def plot_evidence(outcome: Outcome, model: TrainedModel) -> Figure:
             show_heat_map(below, heat_map(model, image, guess, most_side=7)[0])
             caption = f"→ {outcome.confidence[i]:.0%} {data.classes[guess]}"
             below.set_xlabel(_wrapped(caption, 26), size=7)
+    return fig
+
+
+def plot_suspects(suspects: pd.DataFrame, root: Path, model: TrainedModel) -> Figure:
+    """The first images of `find_suspects`, as the model sees them."""
+    shown = suspects.head(3 * SHEET_COLUMNS)
+    rows = math.ceil(len(shown) / SHEET_COLUMNS)
+    fig, axes = plt.subplots(rows, SHEET_COLUMNS, figsize=(1.6 * SHEET_COLUMNS, 2.3 * rows))
+    for ax in axes.flat[len(shown) :]:
+        ax.set_axis_off()
+    for ax, (file, label, guess, _, sure) in zip(axes.flat, shown.to_numpy(), strict=False):
+        show_image(ax, model.preprocess(root / file), model.backbone.mean, model.backbone.std)
+        ax.set_title(f"{literal(Path(file).name[-26:])}\n{_wrapped(label, 26)}", size=7)
+        ax.set_xlabel(_wrapped(f"→ {sure:.0%} {guess}", 26), size=7)
     return fig
 
 

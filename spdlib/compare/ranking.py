@@ -1,113 +1,160 @@
 """Rank the candidates on held-out images, and say what the ranking does and doesn't show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from spdlib.report import head_label
+from spdlib.heads import head_class, list_heads
+from spdlib.probe.held_out import HeldOut
+from spdlib.probe.ridge import balancing_weights
 from spdlib.report.intervals import Interval, accuracy_interval, paired_difference
+from spdlib.training import Run
 
 BASELINE = "gap"
-SOURCE_WORDS = {"last": "last stage", "previous": "previous stage", "token": "class token"}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Candidate:
-    """A head on some of the backbone's sources, at the penalty that suits it best."""
+    """A probe's run, in words, with its held-out predictions under each seed."""
 
     head: str
-    sources: tuple[str, ...]
-    #: Whether each held-out image was right, as (seeds, images).
-    hits: np.ndarray
-    #: The squared error of the held-out probabilities, as in `spdlib.probe.Trial`.
-    loss: float
-    penalty: float
-    features: int
+    #: The sources that it pools, and how their positions are weighted.
+    reads: str
+    #: This is empty if only one backbone is tried.
+    backbone: str
+    held_out: list[HeldOut]
+    #: The run of the first seed.
+    run: Run
 
     @property
-    def reads(self) -> str:
-        return " + ".join(SOURCE_WORDS[source] for source in self.sources)
+    def name(self) -> str:
+        pooling = head_class(self.head)
+        return f"untrained {pooling.label}" if pooling.needs_training else pooling.label
 
     @property
     def label(self) -> str:
-        return f"{head_label(self.head)} ({self.reads})"
+        return f"{self.name} ({'; '.join(filter(None, [self.backbone, self.reads]))})"
 
+    @cached_property
+    def hits(self) -> np.ndarray:
+        """Whether each held-out image was right, as (seeds, images)."""
+        return np.array([seed.hits.numpy() for seed in self.held_out])
 
-def class_weights(labels: np.ndarray) -> np.ndarray:
-    """Image weights under which an accuracy is the mean of the classes' recalls."""
-    return 1 / np.bincount(labels)[labels]
+    @cached_property
+    def loss(self) -> float:
+        return float(np.mean([seed.loss for seed in self.held_out]))
 
 
 class Ranking:
     """The `candidates`, best first. Every class counts the same in their accuracies.
 
-    They are ranked by their loss, which is less noisy than the accuracy. `baseline` is the best of
-    GAP's, and no candidate that gets fewer images right than it does is ranked above it.
+    They are ranked by their loss, which is less noisy than the accuracy. But those that are clearly
+    less accurate than another one come last.
     """
 
-    def __init__(self, candidates: Sequence[Candidate], labels: np.ndarray, groups: np.ndarray):
-        self.labels, self.groups, self.weights = labels, groups, class_weights(labels)
-        self.classes = len(set(labels))
-        self.baseline = min((c for c in candidates if c.head == BASELINE), key=lambda c: c.loss)
-        least = self.accuracy(self.baseline).mean - 1e-9
-        self.candidates = sorted(
-            candidates, key=lambda c: (self.accuracy(c).mean < least, c.loss, c.head != BASELINE)
-        )
+    def __init__(self, candidates: Sequence[Candidate]) -> None:
+        first = candidates[0].held_out[0]
+        self.labels, self.groups = first.labels.numpy(), first.groups.numpy()
+        self.weights = balancing_weights(first.labels).numpy()
+        self.candidates = sorted(candidates, key=lambda c: (c.loss, c.head != BASELINE))
+        best = self._most_accurate(self.candidates)
+        self.candidates = sorted(self.candidates, key=lambda c: self.gain(best, c).low > 0)
         self.winner = self.candidates[0]
-        self.rivals = [c for c in self.candidates if c.head != BASELINE]
 
     def accuracy(self, candidate: Candidate) -> Interval:
         return accuracy_interval(candidate.hits, weights=self.weights, groups=self.groups)
 
+    def rival(self, candidate: Candidate) -> Candidate:
+        """The most accurate GAP on its backbone, and for a GAP the most accurate other head."""
+        is_gap = candidate.head == BASELINE
+        alike = [c for c in self.candidates if c.backbone == candidate.backbone]
+        return self._most_accurate(c for c in alike if (c.head == BASELINE) != is_gap)
+
     def gain(self, candidate: Candidate, other: Candidate | None = None) -> Interval:
-        """By how much `candidate` beats `other` or the baseline, allowing for the heads tried."""
+        """By how much `candidate` beats `other` or its rival, allowing for all that were tried."""
         return paired_difference(
             candidate.hits,
-            (other or self.baseline).hits,
+            (other or self.rival(candidate)).hits,
             weights=self.weights,
             groups=self.groups,
-            comparisons=len({rival.head for rival in self.rivals}),
+            comparisons=len(self.candidates),
         )
+
+    @cached_property
+    def leader(self) -> Candidate | None:
+        """The first candidate on the winner's backbone that clearly beats its rival, if any."""
+        alike = [c for c in self.candidates if c.backbone == self.winner.backbone]
+        return next((c for c in alike if self.gain(c).low > 0), None)
+
+    def verdict(self) -> str:
+        """What the held-out images show, in a few sentences."""
+        winner, rival, leader = self.winner, self.rival(self.winner), self.leader
+        sentences = [
+            f"{winner.label} ranks first, with {self.accuracy(winner).mean:.1f}% on "
+            f"{len(self.labels):,} held-out images of {len(set(self.labels)):,} classes, against "
+            f"{self.accuracy(rival).mean:.1f}% for {rival.label}: {in_points(self.gain(winner))}."
+        ]
+        if leader is winner:
+            sentences.append(f"That is more than the noise: {winner.name} beats {rival.name} here.")
+        elif leader:
+            lead = f"the lead of {leader.label} over {self.rival(leader).name}"
+            sentences.append(f"That is within the noise, but {lead} is not.")
+        else:
+            sentences.append("That is within the noise: these images don't show which is better.")
+        if self.gain(winner).mean < 0:
+            sentences.append("The ranking goes by the probabilities, in which the first is better.")
+        if others := [c for c in self.candidates if c.backbone != winner.backbone]:
+            other = self._most_accurate(others)
+            gain = self.gain(winner, other)
+            sentences.append(
+                f"Against the best on another backbone, {other.label}, it gains {in_points(gain)}, "
+                f"which is {against_the_noise(gain)}."
+            )
+        if untrained := {c.head for c in self.candidates if head_class(c.head).needs_training}:
+            sentences.append(
+                f"The weights of {' and '.join(sorted(untrained))} stay random under the probe, so "
+                "that rank is not a fair one. Notebook 06_train trains them, with "
+                "freeze_backbone=True."
+            )
+        return " ".join(sentences)
 
     def table(self) -> pd.DataFrame:
         rows = []
         for candidate in self.candidates:
-            row = {"head": candidate.head, "sources": candidate.reads}
+            # A table gives a registered head its label and its footnotes.
+            is_known = (
+                candidate.head in list_heads() and not head_class(candidate.head).needs_training
+            )
+            row: dict = {"backbone": candidate.backbone} if candidate.backbone else {}
+            row |= {"head": candidate.head if is_known else candidate.name}
+            row |= {"sources": candidate.reads, "loss": round(candidate.loss, 3)}
+            row["penalty"] = candidate.held_out[0].penalty
             row |= _columns(self.accuracy(candidate), "accuracy (%)", "from", "to")
             if candidate.head != BASELINE:
                 row |= _columns(self.gain(candidate), "gain over GAP", "gain from", "gain to")
             rows.append(row)
-        last = [
-            {"loss": round(c.loss, 3), "penalty": c.penalty, "features": c.features}
-            for c in self.candidates
-        ]
-        return pd.DataFrame(rows).join(pd.DataFrame(last))
+        return pd.DataFrame(rows)
 
-    def verdict(self) -> str:
-        """What the held-out images show, in a few sentences."""
-        winner = self.winner
-        rival = self.rivals[0] if winner.head == BASELINE else self.baseline
-        gain = self.gain(winner, rival)
-        if gain.verdict == "higher":
-            names = head_label(winner.head), head_label(rival.head)
-            meaning = "That is more than the noise: {} beats {} here.".format(*names)
-        elif clear := [c.label for c in self.rivals if self.gain(c).verdict == "higher"]:
-            meaning = f"That is within the noise, but the lead of {clear[0]} over GAP is not."
-        else:
-            meaning = "That is within the noise: these images don't show that any head beats GAP."
-        if gain.mean < 0:
-            meaning += " The ranking goes by the probabilities, in which the first is better."
-        return (
-            f"{winner.label} ranks first, with {self.accuracy(winner).mean:.1f}% on "
-            f"{len(self.labels):,} held-out images of {self.classes:,} classes, against "
-            f"{self.accuracy(rival).mean:.1f}% for {rival.label}: {in_points(gain)}. {meaning}"
-        )
+    def recalls(self, classes: list[str]) -> pd.DataFrame:
+        """The winner's share of hits among each class's held-out images, the lowest first."""
+        names = np.array(classes, dtype=object)[self.labels]
+        by_class = pd.Series(100.0 * self.winner.hits[0]).groupby(names).agg(["size", "mean"])
+        by_class = by_class.set_axis(["held-out images", "recall (%)"], axis=1).rename_axis("class")
+        return by_class.round(1).sort_values("recall (%)", kind="stable").reset_index()
+
+    def _most_accurate(self, candidates: Iterable[Candidate]) -> Candidate:
+        return max(candidates, key=lambda candidate: round(self.accuracy(candidate).mean, 9))
 
 
 def in_points(gain: Interval) -> str:
     return f"{gain.mean:+z.1f} points (95% interval {gain.low:+z.1f} to {gain.high:+z.1f})"
+
+
+def against_the_noise(gain: Interval) -> str:
+    return "within the noise" if gain.low <= 0 <= gain.high else "more than the noise"
 
 
 def _columns(interval: Interval, *headings: str) -> dict:
