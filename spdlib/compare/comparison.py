@@ -67,7 +67,7 @@ class Comparison:
         #: For each candidate, its run under each seed.
         self.runs: list[list[Run]] = []
         for config in configs:
-            run = first.variant(**config.model_dump(exclude_unset=True))
+            run = first.variant(**config.model_dump(exclude_unset=True, exclude={"dataset"}))
             if config.backbone != first.config.backbone:
                 first = run  # The next ones share its features.
             run.check()
