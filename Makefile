@@ -19,7 +19,7 @@ ifneq ($(filter-out $(PROFILES),$(PROFILE)),)
 $(error unknown PROFILE "$(PROFILE)"; choose from $(PROFILES))
 endif
 
-# --- Set-up ---
+# --- Set-up (docs/setup.md) ---
 
 # `spdlib init` rewrites this line.
 PYTHON ?= python3
@@ -31,13 +31,29 @@ setup:
 else
 ENVIRONMENT := $(if $(SPDLIB_CONDA),$(value CONDA_PREFIX),$(CURDIR)/.venv)
 PY := "$$ENVIRONMENT/bin/python"
-WANTED := { pwd -P; cat pyproject.toml constraints.txt; }
+VERSION := $(shell cat .python-version)
+IS_SUITABLE := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2> /dev/null
+WANTED := { pwd -P; cat .python-version pyproject.toml constraints.txt; }
 INSTALLED := "$$ENVIRONMENT/.spdlib-installed"
 setup:
-	@$(WANTED) | cmp -s - $(INSTALLED) || { \
-		{ $(PY) -m pip --version > /dev/null 2>&1 || "$(PYTHON)" -m venv "$$ENVIRONMENT"; } && \
+	@test -x $(PY) && $(WANTED) | cmp -s - $(INSTALLED) || { \
+		{ $(PY) $(IS_SUITABLE) && $(PY) -m pip --version > /dev/null 2>&1 || $(NEW_ENVIRONMENT); } && \
 		$(PY) -m pip install -c constraints.txt -e ".[workbook,book,dev]" && \
 		$(WANTED) > $(INSTALLED); }
+
+ifdef SPDLIB_CONDA
+NEW_ENVIRONMENT = { echo "spdlib needs Python $(VERSION): conda env update -f environment.yml" >&2; false; }
+else
+# The old environment goes only once there is a Python for the new one.
+NEW_ENVIRONMENT = { \
+	for python in "$(PYTHON)" python$(VERSION) "$$HOME/.local/bin/python$(VERSION)" ""; do \
+		"$$python" $(IS_SUITABLE) && break; \
+	done; \
+	test -n "$$python" || { printf '%s\n' "spdlib needs Python $(VERSION), and found none." \
+		"Install it with 'uv python install $(VERSION)', with 'brew install python@$(VERSION)' or from python.org." \
+		"If you have it already, add PYTHON=/path/to/python$(VERSION). See docs/setup.md." >&2; exit 1; }; \
+	"$$python" -m venv $$(test -f "$$ENVIRONMENT/pyvenv.cfg" && echo --clear) "$$ENVIRONMENT"; }
+endif
 endif
 export ENVIRONMENT
 # Jupyter looks here first, so the kernel "python3" is this environment's.

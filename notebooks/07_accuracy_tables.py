@@ -37,13 +37,28 @@ from spdlib.notebook import check_parameters
 check_parameters()
 
 # %%
+from pathlib import Path
+
+import numpy as np
 import pandas as pd
+from IPython.display import display
 
 from spdlib.grid import Grid
+from spdlib.heads import head_class
+from spdlib.notebook.summary import points
 from spdlib.report import load_results, plot_comparison, save_comparison, save_table, use_style
 from spdlib.report.comparison import number
-from spdlib.report.names import backbone_label, dataset_label
-from spdlib.report.results import METHOD, SCORES, other_runs, read_published, setting_notes
+from spdlib.report.intervals import paired_difference
+from spdlib.report.names import backbone_label, dataset_label, options_label
+from spdlib.report.results import (
+    METHOD,
+    SCORES,
+    data_words,
+    fit_words,
+    read_published,
+    setting_notes,
+)
+from spdlib.store import read_hits, read_result
 
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
@@ -64,6 +79,9 @@ COMPARED = ["isqrt_cov", "precision", CONTROL, "isice"]
 # iSICE against earlier pooling methods. d is the number of channels that are pooled, and a dash
 # means all of the backbone's. The slides don't state d in this table; their other tables show it
 # to be 256 wherever they overlap. Heads that the slides don't have, and your own, come last.
+#
+# Some heads have weights that must be trained, and the probe leaves those random. Their scores
+# then say little of the methods, so they stand in a table of their own and are not ranked.
 
 # %% tags=["experiment"]
 ON_VGG = ["gap", "netvlad", "netfv", "bcnn", "cbp", "lrbp", "kp", "hihca", "improved_bcnn", "smso"]
@@ -90,21 +108,81 @@ main_table = Experiment(
 
 # %%
 main = load_results(grid, main_table)
-save_comparison(grid, main, f"{NAME}_main", figures_dir, "The main table.")
+is_untrained = pd.Series(
+    [cell.config.fit == "probe" and head_class(cell.head).needs_training for cell in main.cell],
+    dtype=bool,
+)
+ranked = main[~is_untrained]
+save_comparison(grid, ranked, f"{NAME}_main", figures_dir, "The main table.")
 
 # %%
-plot_comparison(grid, main, f"{NAME}_main", figures_dir, "The main table")
+plot_comparison(grid, ranked, f"{NAME}_main", figures_dir, "The main table")
+
+# %%
+if is_untrained.any():
+    caption = "Heads whose weights the probe leaves random, which are not ranked."
+    display(save_comparison(grid, main[is_untrained], f"{NAME}_untrained", figures_dir, caption))
+
+# %% [markdown]
+# ## What second order gains
+#
+# Average pooling is not always the best that first order can do. So each head is set against the
+# best first-order row on the same dataset and backbone, image by image. That row is picked by its
+# test score, which can only understate a gain.
+
+# %%
+FIRST_ORDER = ["gap", "gem", "netvlad", "attentive"]
+
+
+def hits(runs):
+    """Whether each seed was right on each test image."""
+    return np.stack([read_hits(cell.folder) for cell in runs.cell])
+
+
+gains, scored = {}, ranked.dropna(subset="top1")
+for (backbone, dataset), runs in scored.groupby(["backbone", "dataset"], sort=False):
+    is_first_order = runs["head"].isin(FIRST_ORDER)
+    if is_first_order.any():
+        means = runs[is_first_order].groupby("label").top1.mean()
+        best = hits(runs[runs.label == means.idxmax()])
+        column = gains.setdefault(dataset_label(dataset), {})
+        column[backbone_label(backbone), "Best first order"] = (
+            f"{means.max():.1f} ({means.idxmax()})"
+        )
+        for label, rows in runs[~is_first_order].groupby("label", sort=False):
+            ours = hits(rows)
+            difference = paired_difference(ours, best if len(best) == len(ours) else best.mean(0))
+            column[backbone_label(backbone), label] = points(difference)
+table = pd.DataFrame(gains)
+save_table(
+    table.rename_axis(["Backbone", "Method"]) if gains else table,
+    f"{NAME}_gains",
+    profile,
+    figures_dir,
+    caption="Points of top-1 accuracy over the best first-order head, with 95% intervals.",
+    notes=[
+        "The intervals are not widened for their number: one in twenty excludes 0 by luck.",
+        *setting_notes(grid, scored),
+    ],
+)
 
 # %% [markdown]
 # ## The size of the matrix
 #
 # Doubling d gives the classifier four times as many inputs. The slides also average each row over
 # their four datasets, and so do we for each seed that has finished on all four.
+#
+# A covariance of n positions has a rank below n, so a width beyond n tests little. Under `quick`
+# this table therefore takes images of 448 pixels, which have 196 positions, and widths of 64 and
+# 128. The demo's images have too few positions for either of its widths.
 
 # %% tags=["experiment"]
 wide = [Method(head, dim=dim) for head in COMPARED for dim in (256, 512)]
 matrix_size = Experiment(
-    "matrix_size", Block(FOUR, BOTH, wide + sweep("sice", dim=[128, 256])), core=profile != "paper"
+    "matrix_size",
+    Block(FOUR, BOTH, wide + sweep("sice", dim=[128, 256])),
+    core=profile != "paper",
+    **({"settings": {"image_size": 448}, "dim": 64} if profile == "quick" else {}),
 )
 
 # %%
@@ -163,7 +241,9 @@ save_comparison(grid, imagenet, f"{name}_top5", figures_dir, caption, score="top
 #
 # ReDro acts only while a model learns, so these runs take gradient steps under every profile.
 # VGG-16 has 512 channels, so a wider matrix would add nothing there. The profiles `demo` and
-# `quick` keep to one width, which under `quick` is all of ResNet-18's channels.
+# `quick` keep to one width, which under `quick` is all of ResNet-18's channels. With k groups,
+# most entries see data in only one step of k, so `quick` trains for 48 epochs. The demo's four
+# epochs only show that the code runs.
 
 # %% tags=["experiment"]
 widths = [256, 512, 1024] if profile == "paper" else [512]
@@ -173,7 +253,7 @@ redro_table = Experiment(
     "redro",
     Block(FOUR, [VGG], [method for method in grouped if method.dim <= 512]),
     Block(FOUR, [RESNET], grouped),
-    settings={"fit": "gradient"},
+    settings={"fit": "gradient"} | ({"epochs": 48} if profile == "quick" else {}),
     core={"datasets": ["birds"], "backbones": [RESNET]}
     if profile == "paper"
     else profile == "demo",
@@ -225,12 +305,35 @@ save_table(
 # setting, so compare only rows that share one.
 
 # %%
-others, notes = other_runs(grid)
+rows, notes = [], []
+for folder in grid.other_runs():
+    result = read_result(folder)
+    # Not through RunConfig, which would execute the file of a user's head.
+    config, name = result["config"], result["config"]["dataset"]
+    dataset = Path(config["data_root"] or name).name if name == "folder" else dataset_label(name)
+    rows.append(
+        {
+            "Dataset": dataset,
+            "Backbone": backbone_label(config["backbone"].partition(".")[0]),
+            "Head": config["head"],
+            "Options": options_label(config["head_options"]),
+            "d": config["dim"] or "–",
+            "Training": fit_words(config),
+            "Seed": config["seed"],
+            "Scored on": "held out" if config["val_fraction"] else "test",
+            "top-1": f"{result['top1']:.1f}",
+            "top-5": f"{result['top5']:.1f}",
+            "Run": folder.name.rpartition("-")[2],
+        }
+    )
+    notes.append(f"{dataset}: {data_words(result)}")
+    if config["head"] in list_heads():
+        notes += head_class(config["head"]).footnotes(config["head_options"])
 save_table(
-    others,
+    pd.DataFrame(rows),
     f"{NAME}_other_runs",
     profile,
     figures_dir,
     caption="Accuracy (%) of runs outside the grids, each in its own setting.",
-    notes=notes,
+    notes=notes or ["There are none."],
 )

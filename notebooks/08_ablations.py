@@ -59,7 +59,7 @@ def ablation(experiment, title, *notes):
 UNPUBLISHED = "The slides give no numbers for this experiment."
 
 # %% tags=["experiment"]
-from spdlib.grid import CONTROL, Block, Experiment, Method, sweep
+from spdlib.grid import CONTROL, BestOf, Block, Experiment, Method, sweep
 
 
 def everywhere(*methods):
@@ -151,16 +151,18 @@ ablation(step_size, "The step size η", UNPUBLISHED)
 # ## Modulators
 #
 # Two small perceptrons predict η and λ for each image, in place of the constants. They have to be
-# learnt, so all three rows take gradient steps under every profile.
+# learnt, so all three rows take gradient steps under every profile. Under `quick` each row takes
+# the best of six learning rates on held-out images, and a footnote tells if that is an outer one.
 
 # %% tags=["experiment"]
 modulated = [CONTROL, "isice", Method("isice", modulate="both")]
 if profile == "paper":  # The authors' scripts sweep the weight β of the modulators' loss.
     modulated += sweep("isice", modulate=["both"], beta=[1e-6, 1e-3, 0.5])
+rates = {"learning_rate": BestOf(1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3)} if profile == "quick" else {}
 modulators = Experiment(
     "modulators",
     Block(["imagenet100"], ["resnet50"], modulated),
-    settings={"fit": "gradient"},
+    settings={"fit": "gradient"} | rates,
     core=profile == "demo",
 )
 

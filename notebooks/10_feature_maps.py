@@ -47,12 +47,12 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
 from spdlib import load_model
 from spdlib.grid import Grid
+from spdlib.inference.device import choose_device
 from spdlib.report import head_colour, literal, save_figure, use_style
 from spdlib.report.comparison import NOT_RUN, placeholder
 from spdlib.report.heat_maps import COLOURS, heat_map, show_heat_map, show_image
@@ -63,7 +63,7 @@ if images < 1:
     raise ValueError(f"images must be at least 1, got {images}")
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
-device = "cuda" if torch.cuda.is_available() else "cpu"
+device = choose_device(grid.profile.settings.get("device", "auto"), fall_back=True)
 
 # %% tags=["experiment"]
 from spdlib.grid import CONTROL, Block, Experiment
@@ -136,7 +136,7 @@ for (dataset, backbone), runs in results.groupby(["dataset", "backbone"], sort=F
     key = (
         "→ names a wrong prediction. An inverse grows as variance is removed, which reads as blue."
     )
-    note = " ".join([key, *setting_notes(grid, runs, name_classes=False)])
+    note = " ".join([key, *setting_notes(grid, runs)])
     name = f"10_feature_maps_{dataset}_{backbone}"
     save_figure(fig, name, profile, figures_dir, note=note)
     plt.close(fig)

@@ -24,7 +24,11 @@
 #   too, and at most `claim_margin` points below the published one. It waits for all its runs.
 #   If `DATASETS` or `BACKBONES` narrowed the grid, both gains are over the settings that are left.
 # - Only a run that repeats the experiment is judged: the whole dataset, the same backbone and
-#   width, and the published recipe. Under `demo` and `quick` none does.
+#   width, and the published recipe. Under `demo` and `quick` none does. Nor does a run that splits
+#   its batches with `accumulation_steps`, since batch norm then sees fewer images, or a VGG or Swin
+#   from scratch: there the authors' VGG keeps its hidden layers, and their Swin is pretrained.
+# - The authors' code has ended iSICE with three different divisions. The one that is judged is the
+#   one that did best on held-out training images of Birds, and the verdict names it.
 #
 # The papers give one number per cell and no spread, so the margins are our choice. One point is
 # about the standard error of an accuracy on MIT's 1,340 test images. A claim averages over several
@@ -48,15 +52,94 @@ from spdlib.notebook import check_parameters
 
 check_parameters()
 
-# %%
+# %% [markdown]
+# ## The rules, in code
+#
+# `results` are frames from `load_results`, and `score` is one of their columns.
+
+# %% tags=["rules"]
+from collections import namedtuple
+
 import pandas as pd
 
+from spdlib.report.results import METHOD
+
+REPRODUCED, NOT_REPRODUCED = "reproduced", "not reproduced"
+NOT_RUN, STAND_IN = "not run", "not the papers' experiment"
+SETTING = ["dataset", "backbone"]
+
+
+#: A claim's published and measured gain, and on how many of its settings it was measured.
+Judgement = namedtuple("Judgement", "published ours finished settings verdict")
+
+
+def judge_cells(results, score, published, margin):
+    """A row for each cell with a number in the column `published`, with `ours` and a `verdict`.
+
+    A cell is reproduced if the mean of its finished seeds is within `margin` of that number. One
+    that is too high is not: that points to another experiment, or to a leak.
+    """
+    cells = results.dropna(subset=published).groupby(["dataset", *METHOD], sort=False)
+    table = cells.agg(
+        published=(published, "first"),
+        ours=(score, "mean"),
+        seeds=(score, "count"),
+        quoted=("quoted", "any"),
+        comparable=("comparable", "all"),
+    )
+
+    def verdict(ours, theirs, comparable):
+        if pd.isna(ours) or not comparable:
+            return NOT_RUN if pd.isna(ours) else STAND_IN
+        if round(abs(ours - theirs), 6) <= margin:
+            return REPRODUCED
+        return f"{NOT_REPRODUCED}: {'higher' if ours > theirs else 'lower'}"
+
+    return table.assign(verdict=[*map(verdict, table.ours, table.published, table.comparable)])
+
+
+def judge_claim(method, baseline, score, margin, no_loss=False):
+    """Whether `method` gains over `baseline` what was published, on average over their settings.
+
+    The claim is reproduced if our gain falls short of the published one by at most `margin`, and
+    is positive where that is. With `no_loss` the claim is a gain of 0, and needs no published
+    numbers. There is no verdict until every setting has run, since the first to finish are no fair
+    sample.
+    """
+    ours, theirs = (
+        rows.groupby(SETTING).agg(
+            score=(score, "mean"),
+            published=("paper_top1", "mean"),
+            comparable=("comparable", "all"),
+        )
+        for rows in (method, baseline)
+    )
+    ours, theirs = ours.align(theirs, join="inner", axis=0)
+    gains, printed = ours.score - theirs.score, (ours.published - theirs.published).dropna()
+    if len(printed) and not no_loss:
+        # A setting with no published number must not dilute those that have one.
+        gains = gains[printed.index]
+    published, gain = printed.mean(), gains.mean()
+    expected = 0.0 if no_loss else round(published, 6)
+    if gains.count() == 0:
+        verdict = NOT_RUN
+    elif pd.isna(expected) or not (ours.comparable & theirs.comparable)[gains.index].all():
+        verdict = STAND_IN
+    elif gains.isna().any():
+        verdict = "unfinished"
+    elif round(expected - gain, 6) <= margin and (round(gain, 6) > 0 or expected <= 0):
+        verdict = REPRODUCED
+    else:
+        verdict = NOT_REPRODUCED
+    return Judgement(published, gain, int(gains.count()), len(gains), verdict)
+
+
+# %%
 from spdlib.grid import Grid
 from spdlib.report import load_results, save_table
 from spdlib.report.comparison import number
 from spdlib.report.names import backbone_label, dataset_label
 from spdlib.report.results import setting_notes
-from spdlib.report.verdict import NOT_RUN, STAND_IN, judge_cells, judge_claim
 
 grid = Grid(profile, data_root, runs_dir, **overrides)
 WAYS = {"Last epoch": "", "Best on test": "_best_on_test", "Best, mirrored": "_best_on_test_flip"}
@@ -76,7 +159,13 @@ def with_every_score(table):
 TABLES = ["main", "matrix_size", "imagenet100", "sparsity", "redro"]
 results = {table: with_every_score(table) for table in TABLES}
 finished = pd.concat(results.values()).dropna(subset="top1")
-notes = setting_notes(grid, finished, name_classes=False) if len(finished) else []
+notes = setting_notes(grid, finished) if len(finished) else []
+# Which iSICE is judged, and which finished runs are not.
+scope = [grid.normalisation()[1]]
+departures = finished.cell.map(lambda cell: cell.departure).value_counts().drop("", errors="ignore")
+if profile == "paper":
+    scope += [f"{count} cells get no verdict, because {why}." for why, count in departures.items()]
+notes += scope
 
 # %% [markdown]
 # ## The claims
@@ -180,3 +269,5 @@ else:
     print(verdicts.apply(pd.Series.value_counts).fillna(0).astype(int).to_string())
     print(f"\nVerdict on the claims, with our gain in points and a margin of {claim_margin:g}:")
     print(claims[claims["Last epoch"] != NOT_RUN].to_string(index=False))
+if profile == "paper":
+    print(*scope, sep="\n")

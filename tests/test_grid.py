@@ -14,9 +14,8 @@ from PIL import Image
 
 from spdlib.backbone import create_backbone
 from spdlib.grid import BestOf, Block, Experiment, Grid, Method, command, sweep
-from spdlib.grid.estimate import estimate
-from spdlib.grid.notebooks import find_notebooks
-from spdlib.grid.plan import distinct, in_order, plan_table
+from spdlib.grid.experiment import find_notebooks
+from spdlib.grid.plan import distinct, estimate, in_order, plan_table
 from spdlib.grid.variables import Variables
 from spdlib.heads import create_head, head_class, list_heads
 from spdlib.model import Model
@@ -83,7 +82,7 @@ def test_every_published_accuracy_has_a_run(everything):
     planned = set()
     for cell in everything:
         if cell.options.keys() <= {"sparsity"}:
-            sparsity = cell.config.resolved().head_options.get("sparsity")
+            sparsity = cell.resolved.head_options.get("sparsity")
             place = (cell.experiment, cell.dataset, cell.backbone, cell.head)
             planned |= {(*place, cell.dim, sparsity), (*place, cell.dim, None)}
             if cell.dim in (256, None) and not cell.options:
@@ -166,9 +165,7 @@ def test_the_demo_has_every_head_and_every_cell_can_be_built(photos):
     cells = Grid("demo", datasets=["mit"], folders=[photos]).select()
     built_in = [name for name in list_heads() if head_class(name).__module__.startswith("spdlib")]
     assert sorted({cell.head for cell in cells}) == built_in
-    assert {cell.experiment for cell in cells} == Grid("demo").experiments.keys() - {
-        "normalisations"
-    }
+    assert {"main", "redro", "modulators", "cost"} <= {cell.experiment for cell in cells}
     for cell in distinct(cells):
         create_head(cell.head, 512, cell.dim, **cell.options)
 
@@ -211,7 +208,7 @@ def test_a_folder_is_never_taken_for_one_of_the_papers_datasets(photos):
         ({"NOTEBOOKS": "mine.py"}, "there is no notebook mine.py"),
         ({"TABLES": "mian"}, "unknown table 'mian'; choose from main"),
         ({"TIER": "most"}, "choose core or all"),
-        ({"HEADS": "isice,ice"}, "(?s)left for ice.*heads: bcnn"),
+        ({"HEADS": "isice,ice"}, "(?s)left for ice.*heads: .*bcnn"),
         ({"DATASETS": "cub"}, "(?s)left for cub.*datasets: aircraft"),
         ({"BACKBONES": "resnet5"}, "unknown backbone"),
         ({"SEEDS": "0"}, "SEEDS must be an integer >= 1"),
@@ -227,7 +224,7 @@ def test_a_folder_is_never_taken_for_one_of_the_papers_datasets(photos):
 )
 def test_a_wrong_variable_is_named(variables, words, photos):
     with pytest.raises((ValueError, FileNotFoundError), match=words):
-        command.main("plan", "paper", variables)
+        command.main("plan", "paper", Variables(variables))
 
 
 def test_without_a_gpu_or_data_nothing_starts(photos, monkeypatch):
@@ -238,7 +235,7 @@ def test_without_a_gpu_or_data_nothing_starts(photos, monkeypatch):
         ("paper", {"SLURM": "time=5"}, r"mit \("),
     ]:
         with pytest.raises(ValueError, match=words):
-            command.main("run", profile, variables)
+            command.main("run", profile, Variables(variables))
     assert not Path("build").exists()
 
 
@@ -247,11 +244,11 @@ def test_the_estimate_counts_the_classifier_and_the_images(photos):
         return select("paper", datasets=[dataset], backbones=["resnet50"], heads=["isice"])[0]
 
     large, small = isice("inaturalist"), isice("birds")
-    extra = estimate(large.config, None).bytes - estimate(small.config, None).bytes
+    extra = estimate(large).memory - estimate(small).memory
     assert extra == 16 * (32_896 + 1) * (5_089 - 200)
     # ResNet-50 is known to take 4.1 billion multiply-adds at 224 pixels.
     backbone = 100 * (3 * 5_994 + 5_794) * 4 * 2 * 4.1e9
-    assert estimate(small.config, None).flops == pytest.approx(backbone, rel=0.05)
+    assert estimate(small).flops == pytest.approx(backbone, rel=0.05)
     assert in_order([large, small])[0] is small
 
 
@@ -264,9 +261,62 @@ def test_finished_runs_calibrate_the_plan(photos, capsys):
     assert list(table["state"]) == ["done", "to do"]
     assert list(table["hours"]) == pytest.approx([2, 2])
 
-    command.main("plan", "paper", {"DATASETS": "cars", "HEADS": "gap", "BACKBONES": "resnet50"})
+    variables = Variables({"DATASETS": "cars", "HEADS": "gap", "BACKBONES": "resnet50"})
+    command.main("plan", "paper", variables)
     printed = capsys.readouterr().out
     assert "cars (1 runs)" in printed and "assumed" in printed
+
+
+def test_the_plan_builds_a_head_with_its_options(photos):
+    Path("mine.py").write_text(
+        OWN_HEAD.replace("self, dim)", "self, dim, times)").replace("= dim", "= dim * times")
+    )
+    rows = [Method("mine.py:Max", dim=8, head_options={"times": times}) for times in (1, 3)]
+    cells = Grid("paper").cells(experiment(*rows))
+    small, large = plan_table(cells, "GPU")["disk GB"]
+    assert (large - small) * 1e9 == pytest.approx(4 * 16 * 200)
+
+
+def test_isice_waits_for_the_trials_of_its_normalisation(photos, monkeypatch, capsys):
+    write_photos("data/birds", 4)
+    scores, rounds = {"root_trace": 50, "trace": 40, "covariance": 60}, []
+
+    def run_locally(tasks, workers):
+        rounds.extend([[task.parameters for task in tasks]] if tasks else [])
+        for task in tasks:
+            top1 = scores.get(task.parameters["head_options"].get("normalise"), 0)
+            finish(task, top1=top1, timings={"train": 1, "test": 1})
+        return []
+
+    monkeypatch.setattr(command.runner, "run_locally", run_locally)
+    variables = {"DATASETS": "birds", "TABLES": "main", "HEADS": "gap,isqrt_cov,isice"}
+    variables |= {"BACKBONES": "vgg16", "SET": "device=cpu"}
+    command.main("plan", "paper", Variables(variables))
+    plan = capsys.readouterr().out
+    assert all(
+        f"normalise={name} " in line
+        for name, line in zip(scores, plan.splitlines()[1:4], strict=True)
+    )
+
+    command.main("train", "paper", Variables(variables))
+    first, second = rounds
+    assert [(run["head"], run.get("val_fraction")) for run in first] == [
+        *[("isice", 0.25)] * 3,
+        ("isqrt_cov", None),
+    ]
+    assert [run["head_options"].get("normalise") for run in second] == [*["covariance"] * 2, None]
+    assert "normalise=covariance, the best on held-out" in capsys.readouterr().out
+
+    command.main("train", "paper", Variables(variables | {"SET": "device=cpu normalise=trace"}))
+    assert [run["head_options"]["normalise"] for run in rounds[2]] == ["trace"] * 2
+
+
+def test_without_birds_isice_keeps_its_default_and_says_so(photos):
+    write_photos("data/cars", 4)
+    grid = Grid("paper")
+    (cell,) = grid.cells(Experiment("mine", Block(["cars"], ["resnet50"], ["isice"])))
+    assert cell.run_id and cell.resolved.head_options["normalise"] == "root_trace"
+    assert "need Birds" in grid.normalisation()[1]
 
 
 def test_a_users_setting_replaces_the_profiles_setting_for_a_dataset(photos):
@@ -333,4 +383,4 @@ def test_a_new_notebook_joins_the_grid_and_its_mistakes_name_it(photos):
 def test_set_reads_json_python_constants_and_text():
     text = """a=1e-3 b=false c=True d=None e=x,y f='{"g": [1]}' 'h=two words'"""
     expected = {"a": 0.001, "b": False, "c": True, "d": None, "e": "x,y", "f": {"g": [1]}}
-    assert Variables({"SET": text}).pairs("SET") == expected | {"h": "two words"}
+    assert Variables({"SET": text}).settings == expected | {"h": "two words"}

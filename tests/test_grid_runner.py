@@ -9,7 +9,7 @@ import jupytext
 import pytest
 import torch
 
-from spdlib.grid.runner import NOTEBOOK, Run, Worker, local_workers, run_locally
+from spdlib.grid.runner import NOTEBOOK, Task, Worker, local_workers, run_locally
 
 STAND_IN = """# ---
 # jupyter:
@@ -47,7 +47,7 @@ def worker():
 
 
 def make_run(name, fault=None, frozen=True):
-    return Run(Path("runs", name), {"name": name, "fault": fault, "freeze_backbone": frozen}, name)
+    return Task(Path("runs", name), {"name": name, "fault": fault, "freeze_backbone": frozen}, name)
 
 
 def result(run):

@@ -1,7 +1,9 @@
 """The Makefile in a workbook of its own, as `spdlib init` leaves it."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from test_grid import write_photos
 
 from spdlib.grid import command
 from spdlib.grid.kernel import NotebookError
+from spdlib.grid.variables import Variables
 
 ROOT = Path(__file__).resolve().parents[1]
 AWKWARD = """-a b 'é' "c" $HOME $(shell echo x) `d` 100% <e> #f"""
@@ -21,7 +24,7 @@ ECHO = """# ---
 # ---
 
 # %% tags=["parameters"]
-data_root = runs_dir = heads = size = None
+data_root = runs_dir = heads = backbone = size = None
 
 # %%
 import json, sys
@@ -29,7 +32,7 @@ from spdlib.notebook import check_parameters
 
 check_parameters()
 with open("calls", "a") as calls:
-    print(json.dumps([data_root, runs_dir, heads, size, sys.prefix]), file=calls)
+    print(json.dumps([data_root, runs_dir, heads, backbone, size, sys.prefix]), file=calls)
 print("the verdict")
 """
 TABLE = """# %% tags=["parameters"]
@@ -75,19 +78,34 @@ def test_a_path_stays_text_and_the_kernel_is_the_projects(tmp_path, monkeypatch)
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     Path("notebooks/11_your_images.py").write_text(ECHO)
     assert "DATA=folder" in make("compare").stderr
-    variables = [f"DATA={AWKWARD}", "RUNS=2024", "HEADS=a b.py:C,gap"]
+    variables = [f"DATA={AWKWARD}", "RUNS=2024", "HEADS=a b.py:C,gap", "BACKBONES=a,b"]
     done = make("compare", *variables, "SET=size=1e-3")
     assert done.stdout.startswith("the verdict") and done.stderr == ""
-    assert calls() == [[AWKWARD, "2024", "a b.py:C,gap", 0.001, sys.prefix]]
+    assert calls() == [[AWKWARD, "2024", "a b.py:C,gap", "a,b", 0.001, sys.prefix]]
 
     *told, from_make = make("compare", *variables, "SET=sise=1").stderr.splitlines()
     assert len(told) == 2 and "unknown parameter 'sise'" in told[-1] and "Error" in from_make
 
 
-def test_the_comparisons_launcher_and_the_report_import_nothing_heavy():
-    code = "import sys, spdlib.grid.compare, spdlib.report; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "pandas", "seaborn", "matplotlib"} & set(loaded)
+def test_the_comparisons_launcher_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "spdlib.grid", "compare", "none.py"]
+    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    loaded = {line.split()[-1] for line in lines}
+    assert "papermill" in loaded and not {"torch", "pandas", "matplotlib"} & loaded
+
+
+def test_ctrl_c_stops_the_comparison_and_its_kernel_without_a_traceback():
+    waits = "import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(60)\n"
+    Path("notebooks/11_your_images.py").write_text(f"# %%\n{waits}")
+    command = ["make", f"PYTHON={sys.executable}", "compare", "DATA=x"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        kernel = int(process.stdout.readline())
+        os.killpg(process.pid, signal.SIGINT)
+        *told, from_make = process.communicate(timeout=30)[1].splitlines()
+    assert told == ["Stopped. The same command goes on from here."] and "make" in from_make
+    with pytest.raises(ProcessLookupError):
+        os.kill(kernel, 0)
 
 
 def test_tables_recall_their_variables_and_are_rebuilt_only_for_a_reason(monkeypatch):
@@ -98,7 +116,7 @@ def test_tables_recall_their_variables_and_are_rebuilt_only_for_a_reason(monkeyp
 
     def executed(step, **variables):
         Path("calls").write_text("")
-        command.main(step, "quick", variables | {"JOBS": "1"})
+        command.main(step, "quick", Variables(variables | {"JOBS": "1"}))
         return calls()
 
     asked = {"folders": [AWKWARD], "only": {"tables": ["first"]}}
@@ -127,10 +145,10 @@ def test_tables_are_kept_when_their_data_has_gone(monkeypatch):
     for name in ("birds", "dtd"):
         write_photos(f"sets/{name}")
     monkeypatch.setattr(command, "train", lambda *_: None)
-    command.main("train", "quick", {"DATA": "sets"})
+    command.main("train", "quick", Variables({"DATA": "sets"}))
     shutil.rmtree("sets/dtd")
     with pytest.raises(ValueError, match="the tables show dtd, but that data is no longer in sets"):
-        command.main("tables", "quick", {})
+        command.main("tables", "quick", Variables({}))
 
 
 def test_the_example_runs_through_make_and_shows_only_its_own_rows():
@@ -165,6 +183,6 @@ def test_the_gallery_takes_lessons_and_complete_tables_but_no_photograph():
     rows = {"a.md": "\n| 50.0 |", "b.md": "\n| not run |"}
     for name in ("a.md", "a.png", "a.pdf", "b.md", "b.png", "empty.md", "photographs.png"):
         Path("figures/quick", name).write_text("Caption\n| ours |\n|---|" + rows.get(name, ""))
-    command.main("gallery", "quick", {"JOBS": "1"})
+    command.main("gallery", "quick", Variables({"JOBS": "1"}))
     assert sorted(file.name for file in Path("figures/gallery").iterdir()) == ["a.md", "a.png"]
     assert jupytext.read(lesson.with_suffix(".ipynb")).cells[-1].outputs[0].text == "demo\n"

@@ -7,8 +7,8 @@ import jupytext
 import nbformat
 import pytest
 
+from spdlib.grid.experiment import Notebook
 from spdlib.grid.kernel import Kernel
-from spdlib.grid.notebooks import Notebook
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = sorted({file.with_suffix(".py") for file in ROOT.glob("notebooks/*.*")})

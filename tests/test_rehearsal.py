@@ -9,16 +9,13 @@ import pytest
 
 from spdlib import reference
 from spdlib.datasets import download
-from spdlib.grid import Block, Experiment, Grid, Method, command, status
-from spdlib.grid.agreement import check_heads
-from spdlib.grid.estimate import estimate, kind
+from spdlib.grid import Block, Experiment, Grid, Method, command
 from spdlib.grid.kernel import NotebookError
-from spdlib.grid.plan import describe, distinct, elapsed, in_order, plan_table
-from spdlib.grid.rehearsal import rehearse
-from spdlib.grid.runner import Worker, one_per_device
-from spdlib.grid.stand_ins import stand_in
+from spdlib.grid.listing import TIMED
+from spdlib.grid.plan import describe, distinct, elapsed, estimate, in_order, kind, plan_table
+from spdlib.grid.rehearsal import check_heads, rehearse, stand_in
+from spdlib.grid.runner import Task, Worker, one_per_device
 from spdlib.grid.variables import Variables
-from spdlib.report.results import follows_recipe
 from spdlib.training import RunConfig
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -46,7 +43,7 @@ def cells(*methods, datasets=("birds",), backbone="resnet50", **overrides):
     return Grid("paper", **overrides).cells(Experiment("mine", block))
 
 
-def test_a_rehearsal_goes_on_after_a_run_that_does_not_fit(monkeypatch):
+def test_a_rehearsal_goes_on_after_a_run_that_does_not_fit(monkeypatch, capsys):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", "nothing")
     Path("large.py").write_text(TOO_LARGE)
@@ -57,7 +54,7 @@ def test_a_rehearsal_goes_on_after_a_run_that_does_not_fit(monkeypatch):
     large, gap, isice = report["runs"]
     assert [row["state"] for row in report["runs"]] == ["does not fit", "ok", "ok"]
     assert "out of memory" in large["reason"]
-    assert report["iSICE over GAP"] == {isice["kind"]: gap["images/s"] / isice["images/s"]}
+    assert f" {gap['images/s'] / isice['images/s']:.2f}\n" in capsys.readouterr().out
     assert [row["agrees"] for row in report["heads"]] == [True] * 3
     assert [path.name for path in Path("runs").iterdir()] == ["rehearsal-cpu.json"]
 
@@ -92,13 +89,14 @@ def test_the_plan_takes_its_rates_and_memory_from_the_rehearsal():
 
 def test_the_plan_tells_failed_and_begun_runs_from_the_rest():
     demo = cells("gap", "bcnn", "isice", datasets=["demo"])
-    status.note_failure(demo[0].folder, "the loss is not finite")
+    failed = Task(demo[0].folder, {}, "")
+    failed.note_failure("the loss is not finite")
     demo[1].folder.mkdir()
     (demo[1].folder / "progress.txt").write_text("epoch 3/100")
     assert list(plan_table(demo, "GPU").state) == ["failed", "begun", "to do"]
     text = describe(demo, "GPU", 2)
     assert "not finite" in text and "epoch 3/100" in text and "On 2 GPUs" in text
-    status.note_failure(demo[0].folder, None)
+    failed.note_failure(None)
     assert plan_table(demo, "GPU").state[0] == "to do"
 
 
@@ -108,18 +106,19 @@ def test_elapsed_time_follows_the_order_of_the_runs():
 
 def test_the_headline_comes_first_and_timed_runs_last():
     core = in_order(distinct(Grid("paper").select()))
-    assert len(core) == 4 * 2 * 5 + 18
-    assert {cell.method.name for cell in core[:24]} == {"isice", "isice_0", "isqrt_cov"}
+    assert len(core) == 3 + 4 * 2 * 5 + 18
+    assert [cell.options["normalise"] for cell in core[:3]] == ["root_trace", "trace", "covariance"]
+    assert {cell.method.name for cell in core[3:27]} == {"isice", "isice_0", "isqrt_cov"}
     redro = {(cell.dataset, cell.backbone) for cell in core if cell.experiment == "redro"}
     assert redro == {("birds", "resnet50")}
     both = in_order(Grid("paper", only={"tables": ["cost", "heat_maps"]}).select())
-    assert [cell.timed for cell in both] == [False] * 5 + [True] * 7
+    assert [cell.stage == TIMED for cell in both] == [False] * 5 + [True] * 7
     assert len(one_per_device([Worker({"CUDA_VISIBLE_DEVICES": gpu}) for gpu in "0101"])) == 2
 
 
 def test_vgg_keeps_the_indices_of_its_max_pools():
     (cell,) = cells("isice", backbone="vgg16_bn")
-    assert estimate(cell.config, None).bytes == pytest.approx(19e9, rel=0.02)
+    assert estimate(cell).memory == pytest.approx(19e9, rel=0.02)
 
 
 def test_the_paper_profile_follows_the_authors_settings():
@@ -129,14 +128,20 @@ def test_the_paper_profile_follows_the_authors_settings():
         assert not (cell.config.pretrained or cell.config.resolved().zero_init_last)
     (swin,) = cells("isice", backbone="swin_tiny_patch4_window7_224")
     assert swin.config.drop_path_rate == 0.2
-    assert all(follows_recipe(cell.config) for cell in [birds, *scratch, swin])
+    assert not any(cell.departure for cell in [birds, *scratch, swin])
     departures = cells(Method("isice", pretrained=True), datasets=["imagenet100"])
     departures += cells(Method("isice", label_smoothing=0.1), Method("isice", pretrained=False))
-    assert not any(follows_recipe(cell.config) for cell in departures)
+    departures += cells(Method("isice", accumulation_steps=5), Method("isice", flip=False))
+    for backbone in ("vgg16_bn", "vgg19_bn", "swin_tiny_patch4_window7_224"):
+        departures += cells("isice", datasets=["imagenet100", "mini_imagenet"], backbone=backbone)
+    assert all(cell.departure for cell in departures)
+    assert not cells("isice", settings={"epochs": 100, "compile": True})[0].departure
 
 
 def test_make_data_fetches_what_the_tier_needs(monkeypatch):
-    monkeypatch.setattr(download, "main", lambda arguments: set(arguments[2:]))
-    assert command.download(Variables({})) == {"mit", "aircraft", "birds", "cars"}
-    assert len(command.download(Variables({"TIER": "all"}))) == 8
-    assert command.download(Variables({"DATASETS": "imagenet100"})) == {"imagenet100"}
+    fetched = []
+    monkeypatch.setattr(download, "main", lambda arguments: fetched.append(set(arguments[2:])))
+    for variables in ({}, {"TIER": "all"}, {"DATASETS": "imagenet100"}):
+        command.main("data", "paper", Variables(variables))
+    assert fetched[0] == {"mit", "aircraft", "birds", "cars"}
+    assert len(fetched[1]) == 8 and fetched[2] == {"imagenet100"}

@@ -16,12 +16,12 @@ from torch import nn
 
 from spdlib import create_head
 from spdlib.datasets import Dataset, Split
-from spdlib.grid import Grid, listing
-from spdlib.model import Model
+from spdlib.grid import PROFILES, Grid, listing
+from spdlib.model import JoinedHead, Model
 from spdlib.report import comparison, head_label
 from spdlib.report.comparison import comparison_notes, side_by_side
 from spdlib.report.heat_maps import heat_map
-from spdlib.report.results import SCORES, load_results, other_runs, read_published, setting_notes
+from spdlib.report.results import SCORES, load_results, method_notes, read_published, setting_notes
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,8 +43,10 @@ def datasets(tmp_path, monkeypatch):
         return found[name]
 
     monkeypatch.setattr(listing, "load_dataset", load)
-    for fingerprint in ("fingerprint", "sampled_fingerprint"):
-        monkeypatch.setattr(Dataset, fingerprint, lambda self: self.name)
+    monkeypatch.setattr(Dataset, "fingerprint", lambda self: self.name)
+    monkeypatch.setitem(
+        PROFILES, "paper", PROFILES["paper"].model_copy(update={"normalisations": []})
+    )
     return found
 
 
@@ -57,9 +59,12 @@ def finish(cells, top1, from_grid=True):
     for cell in cells:
         cell.folder.mkdir(parents=True, exist_ok=True)
         result = {score: top1(cell) + offset for offset, score in enumerate(SCORES)}
-        result |= {"format_version": 1, "config": cell.config.resolved().model_dump(mode="json")}
+        result |= {"format_version": 1, "config": cell.resolved.model_dump(mode="json")}
         result |= {"classes": ["a"], "is_sample": False, "n_train": 1, "n_test": 1, "protocol": ""}
         (cell.folder / "result.json").write_text(json.dumps(result))
+        right = (torch.arange(100) < top1(cell)).long()
+        predictions = {"top_classes": right[:, None], "labels": torch.ones(100).long()}
+        save_file(predictions, cell.folder / "predictions.safetensors")
         if from_grid:
             (cell.folder / "from_grid").touch()
 
@@ -105,7 +110,7 @@ def test_every_published_number_is_shown_once_and_none_as_ours(table):
     results = load_results(Grid("paper"), table)
     for metric, published in read_published("accuracy").query("table == @table").groupby("metric"):
         shown = side_by_side(results, metric, digits=2)
-        paper = shown.xs("paper", axis=1, level=1).stack().str.rstrip("†")
+        paper = shown.xs("paper", axis=1, level=1).stack().str.rstrip("†*")
         assert sorted(paper[~paper.isin(["", "–"])].astype(float)) == sorted(published.value)
         assert set(shown.xs("ours", axis=1, level=1).stack()) <= {"not run", ""}
         assert "iSICE, 0 iterations" in set(shown["Head"])
@@ -130,6 +135,7 @@ def test_seeds_are_averaged_and_compared_with_the_paper():
         ("paper", {"dim": 64}, None),
         ("paper", {"settings": {"epochs": 20}}, None),
         ("paper", {"settings": {"image_size": 224}}, None),
+        ("paper", {"settings": {"accumulation_steps": 5}}, None),
         ("paper", {"settings": {"freeze_backbone": True, "epochs": 100}}, None),
         ("paper", {"settings": {"pretrained": False}}, None),
     ],
@@ -150,12 +156,12 @@ def test_notes_name_samples_schedules_and_missing_data(datasets):
     del datasets["cars"]
     grid = Grid("paper", settings={"epochs": 3})
     notes = "\n".join(setting_notes(grid, load_results(grid, "iterations")))
-    assert "Birds: a sample of 2 classes (a_1, $b), 600 training" in notes
+    assert "Birds: a sample of 2 classes, 600 training" in notes
     assert "Fit: gradient steps end to end, 3 epochs, 448 px (not the published" in notes
     assert "Not found: Cars." in notes
 
 
-def test_own_heads_and_runs_outside_the_grid_appear():
+def test_own_heads_and_runs_outside_the_grid_appear(run_notebook):
     Path("mine.py").write_text(OWN_HEAD)
     grid = Grid("quick", datasets=["birds"], own_heads=["mine.py:Max"])
     finish(birds(grid, head="mine.py:Max"), lambda cell: 61.0)
@@ -166,7 +172,8 @@ def test_own_heads_and_runs_outside_the_grid_appear():
     longer = Grid("quick", datasets=["birds"], own_heads=["mine.py:Max"], settings=steps)
     finish(birds(longer, head="mine.py:Max"), lambda cell: 62.0, from_grid=False)
     Path("mine.py").write_text("raise SystemExit")
-    table, _ = other_runs(Grid("quick", datasets=["birds"]))
+    run_notebook("07_accuracy_tables", profile="quick", overrides={"datasets": ["birds"]})
+    table = written("07_accuracy_tables_other_runs", "quick")
     assert table[["Head", "top-1"]].to_numpy().tolist() == [["mine.py:Max", "62.0"]]
     assert "77 epochs" in table.Training[0]
     assert table["Scored on"][0] == "test"
@@ -204,6 +211,45 @@ def test_accuracy_notebook_averages_only_complete_rows(run_notebook):
     assert (scores["last epoch"], scores["best epoch on the test set"]) == ("84.0", "85.0")
 
 
+def test_gains_are_over_the_best_first_order_head_and_untrained_heads_stand_apart(run_notebook):
+    overrides = {"datasets": ["birds"], "only": {"heads": ["gap", "gem", "isice", "attentive"]}}
+    scores = {"gap": 60, "gem": 65, "attentive": 90, "isice": 67}
+    cells = [cell for cell in Grid("quick", **overrides).cells("main") if cell.head in scores]
+    finish(cells, lambda cell: scores[cell.head])
+    run_notebook("07_accuracy_tables", "## The size", profile="quick", overrides=overrides)
+    gains = written("07_accuracy_tables_gains", "quick").set_index("Method").Birds
+    assert gains["Best first order"] == "65.0 (GeM)" and gains["iSICE"].startswith("'+2.0 (")
+    apart = head_label("attentive")
+    assert list(written("07_accuracy_tables_untrained", "quick").Head) == [apart]
+    assert apart not in set(written("07_accuracy_tables_main", "quick").Head)
+
+
+@pytest.mark.parametrize("along", [None, "iterations"])
+def test_a_plot_shows_each_accuracy_with_its_interval(along, monkeypatch):
+    grid, figures = Grid("quick", datasets=["birds"]), []
+    finish(birds(grid, "iterations"), lambda cell: 50)
+    monkeypatch.setattr(comparison, "save_figure", lambda fig, *_, **__: figures.append(fig))
+    monkeypatch.setattr(plt, "show", lambda: plt.close("all"))
+    comparison.plot_comparison(grid, load_results(grid, "iterations"), "f", "figures", "", along)
+    (ax,) = figures[0].axes
+    shown = ax.dataLim.intervaly if along else ax.dataLim.intervalx
+    assert shown == pytest.approx([50 - 9.8, 50 + 9.8], abs=0.1)
+
+
+def test_a_choice_at_the_end_of_its_range_is_named():
+    grid = Grid("quick", datasets=["birds"])
+    for cell, best in zip(grid.cells("modulators"), (0.01, 0.01, 0.3), strict=True):
+        finish(cell.trials, lambda trial, best=best: 50 + (trial.config.learning_rate == best))
+    notes = method_notes(grid, load_results(grid, "modulators"))
+    assert [note.split(" is ")[0] for note in notes if "an end" in note] == ["learning rate = 0.3"]
+
+
+def test_under_quick_both_widths_have_enough_positions():
+    cells = Grid("quick", datasets=["birds"]).cells("matrix_size")
+    assert {cell.dim for cell in cells if cell.head == "isice"} == {64, 128}
+    assert all((cell.resolved.image_size // 32) ** 2 > cell.dim for cell in cells)
+
+
 def test_sparsity_summary_is_across_lambda_not_seeds(run_notebook):
     cells = birds(Grid("paper", seeds=2), "sparsity")
     finish(cells, lambda cell: 80.0 + 7 * (cell.options.get("sparsity") == 1) + 10 * cell.seed)
@@ -229,10 +275,6 @@ def test_findings_follow_the_numbers(run_notebook, normalising, steps):
 
     cells = [cell for cell in Grid("paper").cells("findings") if cell.dataset == "birds"]
     finish(cells, top1)
-    for cell in cells:
-        right = (torch.arange(100) < top1(cell)).long()
-        predictions = {"top_classes": right[:, None], "labels": torch.ones(100).long()}
-        save_file(predictions, cell.folder / "predictions.safetensors")
     summary = run_notebook("14_claims", "## 2.", profile="paper")["summary"]
     text = "\n".join(map("\n".join, summary.sentences.values()))
     gain, nothing = "+20.0 points on Birds, ResNet-50 (higher)", "+0.0 points"
@@ -250,6 +292,17 @@ def test_heat_map_of_average_pooling_is_the_class_activation_map():
     heat, predicted = heat_map(model, x, 1)
     torch.testing.assert_close(heat, (activation - activation.mean()) / 30)
     assert predicted == model(x[None]).argmax()
+
+
+def test_heat_map_follows_the_weights_of_the_positions():
+    x, attention = torch.rand(4, 5, 6), torch.rand(1, 1, 5, 6) * (torch.rand(5, 6) > 0.3)
+    head = JoinedHead({"last": 4}, "gap", None, {}, "learned", ["attention"])
+    model = Model(nn.Identity(), head, 3).eval()
+    model.backbone.register_forward_hook(lambda _, __, out: {"last": out, "attention": attention})
+    weights, shares = model.classifier.weight.detach(), attention[0, 0] / attention.sum()
+    activation = torch.einsum("c,chw->hw", weights[1] - weights.mean(0), x)
+    expected = shares * (activation - (shares * activation).sum())
+    torch.testing.assert_close(heat_map(model, x, 1)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import csv
 import re
 import shutil
 import subprocess
+import warnings
 from itertools import combinations
 from xml.etree import ElementTree
 
@@ -120,6 +121,20 @@ def test_figures_name_their_profile_and_are_reproducible(tmp_path):
     assert fig.texts[-1].get_text() == literal("Profile: quick. $b_^$")
     for file in ("quick/f.1.png", "quick/f.1.pdf"):
         assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
+
+
+def test_chinese_names_are_drawn_or_spelt_out_but_never_boxes(tmp_path):
+    with mpl.rc_context(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        use_style()
+        fig = Figure(figsize=(2, 1))
+        names = [literal(name) for name in ("猫", "狗", "crème λ")]
+        fig.subplots().set_yticks([0, 1, 2], names)
+        save_figure(fig, "f", "demo", tmp_path)
+    assert names in (["猫", "狗", "crème λ"], ["[U+732B]", "[U+72D7]", "crème λ"])
+    assert [("install" in str(warning.message)) for warning in caught] == [True] * (
+        names[0] != "猫"
+    )
 
 
 def test_a_legend_under_a_figure_clears_the_axes_and_the_profile_line(tmp_path):

@@ -8,11 +8,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from spdlib.grid.experiment import Notebook
 from spdlib.grid.kernel import Kernel
 from spdlib.grid.render import _printed
-from spdlib.report.verdict import STAND_IN, judge_cells, judge_claim
 
 ROOT = Path(__file__).resolve().parents[1]
+RULES = {}
+exec(*Notebook(ROOT / "notebooks/15_verdict.py").tagged("rules"), RULES)
+STAND_IN, judge_cells, judge_claim = (RULES[x] for x in ("STAND_IN", "judge_cells", "judge_claim"))
 
 
 def made_up(scores, published, datasets=None, comparable=True):
@@ -100,3 +103,4 @@ Cell.result = result
     # Birds and Cars on the two backbones: the published gains are 2.0, 2.8, 1.6 and 1.4.
     (line,) = [x for x in _printed(Path("out.ipynb")).splitlines() if "COV   4 of 4" in x]
     assert line.count(" reproduced (+1.95)") == 2 and "not reproduced" not in line
+    assert "iSICE runs with normalise=root_trace" in _printed(Path("out.ipynb"))

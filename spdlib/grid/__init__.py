@@ -3,42 +3,20 @@
 >>> sizes = Experiment("sizes", Block(["birds"], ["resnet50"], sweep("isice", dim=[128, 256])))
 >>> [(cell.dim, cell.result()) for cell in Grid("quick", data_root="data").cells(sizes)]
 
-docs/reproduce.md is the manual.
+`listing` turns an `experiment` into runs under one of the `profiles`. `command` carries out the
+Makefile's targets with `plan`, `rehearsal`, `runner` and `render`. docs/reproduce.md is the manual.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from spdlib.grid.experiment import (
-    CONTROL,
-    BestOf,
-    Block,
-    Experiment,
-    Method,
-    head_and_options,
-    sweep,
-)
-
-if TYPE_CHECKING:
-    from spdlib.grid.listing import Cell, Grid
-    from spdlib.grid.profiles import PROFILES, Profile
-
-__all__ = [
-    "CONTROL",
-    "PROFILES",
-    "BestOf",
-    "Block",
-    "Cell",
-    "Experiment",
-    "Grid",
-    "Method",
-    "Profile",
-    "head_and_options",
-    "sweep",
-]
+from typing import Any
 
 # Imported on first use, so that `make compare` starts its notebook without waiting for torch.
-_MODULES = {"Cell": "listing", "Grid": "listing", "PROFILES": "profiles", "Profile": "profiles"}
+_MODULES = {
+    **dict.fromkeys(["CONTROL", "BestOf", "Block", "Experiment", "Method", "sweep"], "experiment"),
+    **dict.fromkeys(["PROFILES", "Profile"], "profiles"),
+    **dict.fromkeys(["Cell", "Grid"], "listing"),
+}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,8 @@ from nbclient.exceptions import DeadKernelError
 
 # It would warn of parameters, which the notebooks check better, and repeat the errors raised here.
 logging.getLogger("papermill").setLevel(logging.CRITICAL)
+# After Ctrl-C it would print a traceback for each of nbclient's tasks that was cut short.
+logging.getLogger("asyncio").setLevel(logging.CRITICAL)
 
 #: Undoes what a notebook may have changed for its whole process.
 _RESET = """
@@ -62,18 +64,24 @@ class Kernel(KernelManager):
         else:
             # What a cell prints reaches the notebook. These streams hold the kernel's own log.
             self.start_kernel(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **self.launch)
-        options |= {
-            "km": self,
-            "kernel_name": "python3",
-            "language": "python",
-            "progress_bar": False,
-        }
+        options.update(km=self, kernel_name="python3", language="python", progress_bar=False)
         try:
             papermill.execute_notebook(target, target, dict(parameters), **options)
         except papermill.PapermillExecutionError as error:
             raise NotebookError(f"{error.ename}: {plain(error.evalue)}") from None
         except DeadKernelError:
             raise NotebookError("The kernel died. It may have run out of memory.") from None
+
+    def execute_whole(
+        self, source: Path, target: Path, parameters: Mapping[str, Any], **options: Any
+    ) -> None:
+        """Like `execute`, but a notebook that fails gets another name, which the error gives."""
+        unfinished = target.with_suffix(".unfinished.ipynb")
+        try:
+            self.execute(source, unfinished, parameters, **options)
+        except NotebookError as error:
+            raise NotebookError(f"{unfinished}\n    {error}") from None
+        unfinished.replace(target)
 
     def client(self, **kwargs: Any) -> Any:
         self.clients.append(super().client(**kwargs))

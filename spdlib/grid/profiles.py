@@ -1,14 +1,14 @@
 """Profiles say what stands in for an experiment's datasets, backbones, widths and recipe."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from spdlib.datasets import OFFICIAL
-
-#: The width at which the papers pool, unless they state another.
-PAPER_DIM = 256
+from spdlib.report.results import PAPER_DIM
+from spdlib.training.config import MACHINE, RunConfig
 
 
 class Profile(BaseModel):
@@ -32,6 +32,8 @@ class Profile(BaseModel):
     backbone_settings: dict[str, dict[str, Any]] = {}
     #: A run that takes gradient steps on a frozen backbone uses the best of these rates.
     learning_rates: list[float] = []
+    #: iSICE runs with the one of these values of `normalise` that wins the trials of `Grid.pilot`.
+    normalisations: list[str] = []
     #: The share of the training images on which a setting is chosen.
     held_out: Annotated[float, Field(gt=0, lt=1)] = 0.25
     #: The dataset or backbone whose published numbers are shown beside one that has none.
@@ -69,11 +71,13 @@ PROFILES = {
             backbones=["resnet18"],
             widest={"sice": 128},
             recipe={"fit": "probe", "freeze_backbone": True, "image_size": 224, "epochs": 6},
-            learning_rates=[1e-3, 1e-2],
+            learning_rates=[1e-4, 1e-3, 1e-2, 1e-1],
         ),
         Profile(
             name="paper",
             description="the papers' datasets and recipe, trained end to end",
+            # The authors' code has had all three, and which one made their tables is unknown.
+            normalisations=["root_trace", "trace", "covariance"],
             dataset_settings={
                 "dtd": {"protocol": "paper"},
                 # The pretrained weights have seen these images.
@@ -99,3 +103,21 @@ def get_profile(name: str, **overrides: Any) -> Profile:
     if name not in PROFILES:
         raise ValueError(f"unknown profile {name!r}; choose from {', '.join(PROFILES)}")
     return Profile(**PROFILES[name].model_dump() | overrides)
+
+
+def departure(config: RunConfig) -> str:
+    """How a run's training differs from the authors', which is empty if it doesn't."""
+    paper, architecture = PROFILES["paper"], config.backbone.partition(".")[0]
+    place = config.model_dump(include={"dataset", "backbone", "head", "head_options", "dim"})
+    place |= paper.dataset_settings.get(config.dataset, {})
+    published = RunConfig.model_construct(**place | paper.backbone_settings.get(architecture, {}))
+    ours, theirs = (vars(run) | asdict(run.recipe) for run in (config, published))
+    # Another split is still the same recipe. A sample is told by its numbers of images.
+    free = {*MACHINE, "seed", "amp", "data_root", "protocol", "classes"}
+    if changed := [name for name in ours if name not in free and ours[name] != theirs[name]]:
+        return f"the published recipe has another {', '.join(changed)}"
+    if not config.pretrained and architecture.startswith("vgg"):
+        return "from scratch, the authors' VGG keeps its two hidden layers"
+    if not config.pretrained and architecture.startswith("swin"):
+        return "the authors never train Swin from scratch"
+    return ""

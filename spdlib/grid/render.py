@@ -1,24 +1,25 @@
-"""Execute the notebooks of a profile, each only if something that it shows has changed."""
+"""Execute the notebooks that are out of date, and copy the results that git tracks."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import jupytext
 import nbformat
 
 import spdlib
 from spdlib.datasets import OFFICIAL
+from spdlib.grid.experiment import Notebook, collect
 from spdlib.grid.kernel import NotebookError
 from spdlib.grid.listing import Grid
-from spdlib.grid.notebooks import Notebook, collect
-from spdlib.grid.runner import Worker, share_out
-from spdlib.grid.status import say
-from spdlib.store import digest
+from spdlib.grid.runner import Worker, say, share_out
+from spdlib.store import digest, replacing
 
 
-class Record:
+class RenderLog:
     """What each notebook of a profile was last asked to show, and what it last showed.
 
     The file lies among the profile's figures, so that it lasts exactly as long as they do.
@@ -56,50 +57,49 @@ class Record:
 
     def save(self) -> None:
         self.file.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.file.with_suffix(".partial")
-        partial.write_text(json.dumps(self.entries, indent=1), encoding="utf-8")
-        partial.replace(self.file)
+        with replacing(self.file) as file:
+            file.write(json.dumps(self.entries, indent=1).encode())
 
 
 def executed(notebook: Notebook, profile: str) -> Path:
     return Path("build", profile, f"{notebook.path.stem}.ipynb")
 
 
-def render(jobs: Mapping[Notebook, Grid], record: Record, workers: list[Worker]) -> None:
+def render(jobs: Mapping[Notebook, Grid], log: RenderLog, workers: list[Worker]) -> None:
     """Execute each notebook that is out of date, with the parameters of its grid."""
     stamps = {notebook: _stamp(notebook, grid) for notebook, grid in jobs.items()}
     stale = [
         notebook
         for notebook in jobs
-        if record.entries[notebook.path.stem].get("stamp") != stamps[notebook]
-        or not executed(notebook, record.profile).exists()
+        if log.entries[notebook.path.stem].get("stamp") != stamps[notebook]
+        or not executed(notebook, log.profile).exists()
     ]
     failures = []
 
     def execute(worker: Worker, notebook: Notebook) -> None:
         say(f"[{stale.index(notebook) + 1}/{len(stale)}] {notebook.path}")
-        entry, target = record.entries[notebook.path.stem], executed(notebook, record.profile)
-        unfinished = target.with_suffix(".unfinished.ipynb")
+        entry, target = log.entries[notebook.path.stem], executed(notebook, log.profile)
+        parameters = notebook.accepted(jobs[notebook].parameters)
         entry.pop("stamp", None)
         try:
-            worker.execute(notebook.path, unfinished, notebook.accepted(jobs[notebook].parameters))
+            worker.kernel.execute_whole(notebook.path, target, parameters)
         except NotebookError as error:
-            failures.append(f"{unfinished}\n    {error}")
+            worker.close()  # The next notebook must not inherit whatever went wrong.
+            failures.append(str(error))
         else:
-            unfinished.replace(target)
             entry["stamp"] = stamps[notebook]
 
     say(f"{len(jobs)} notebooks: {len(jobs) - len(stale)} up to date, {len(stale)} to execute")
     try:
         share_out(stale, workers, execute)
     finally:
-        record.save()
+        log.save()
     for notebook in jobs:
-        if notebook.tagged("terminal") and "stamp" in record.entries[notebook.path.stem]:
-            say(_printed(executed(notebook, record.profile)))
+        if notebook.tagged("terminal") and "stamp" in log.entries[notebook.path.stem]:
+            say(_printed(executed(notebook, log.profile)))
     if failures:
         raise NotebookError("\n".join([f"{len(failures)} of the notebooks failed.", *failures]))
-    name = record.profile
+    name = log.profile
     say(f"Tables and figures are in figures/{name}, the executed notebooks in build/{name}.")
 
 
@@ -136,3 +136,51 @@ def _stamp(notebook: Notebook, grid: Grid) -> str:
 def _results(grid: Grid) -> str:
     results = [[cell.run_id, cell.result()] for cell in grid.everything()]
     return digest([results, [folder.name for folder in grid.other_runs()]])
+
+
+def write_gallery(profile: str, notebooks: list[Notebook], workers: list[Worker]) -> None:
+    """Give the teaching notebooks their outputs, and copy `profile`'s tables with their plots.
+
+    Only a notebook that reads no data gets outputs, and only a figure that plots a table or that
+    such a notebook draws is copied. So no photograph from a dataset can reach git.
+    """
+    teaching = [n for n in notebooks if {"data_root", "runs_dir"}.isdisjoint(n.parameters)]
+    log, jobs = RenderLog("demo"), dict.fromkeys(teaching, Grid("demo"))
+    log.remember(jobs)
+    render(jobs, log, workers)
+    files: list[Path] = []
+    for notebook in teaching:
+        _keep_outputs(notebook)
+        files += Path("figures/demo").glob(f"{notebook.path.stem}_*.png")
+    # The notebooks hold their own figures, so the gallery needs only those that a page links to.
+    pages = "".join(page.read_text(encoding="utf-8") for page in Path().glob("*.md"))
+    files = [file for file in files if file.name in pages]
+
+    for table in sorted(Path("figures", profile).glob("*.md")):
+        text = table.read_text(encoding="utf-8")
+        if "not run" in text or text.count("\n|") == 2:  # A heading alone has two lines.
+            print(f"Left out, because it is empty or incomplete: {table}")
+        else:
+            files += [table, *filter(Path.exists, [table.with_suffix(".png")])]
+    gallery = Path("figures/gallery")
+    gallery.mkdir(exist_ok=True)
+    for file in files:
+        shutil.copy(file, gallery)
+    print(f"Copied {len(files)} files to {gallery}, and wrote {len(teaching)} notebooks' outputs.")
+
+
+def _keep_outputs(notebook: Notebook) -> None:
+    """Write the .ipynb of the pair with the outputs, but no clock times or injected parameters."""
+    pair = notebook.path.with_suffix(".ipynb")
+    kept = jupytext.read(pair)
+    done = nbformat.read(executed(notebook, "demo"), 4).cells
+    done = [cell for cell in done if "injected-parameters" not in cell.metadata.get("tags", [])]
+    if [cell.source for cell in kept.cells] != [cell.source for cell in done]:
+        raise ValueError(f"{pair} and {notebook.path} differ; run `make notebooks` first")
+    for cell, twin in zip(kept.cells, done, strict=True):
+        # A solution's output would give the answer away, under its folded code.
+        if cell.cell_type == "code" and "solution" not in cell.metadata.get("tags", []):
+            cell.outputs = [output for output in twin.outputs if output.get("name") != "stderr"]
+            cell.execution_count = twin.execution_count
+    nbformat.write(kept, pair)
+    notebook.path.touch()  # jupytext refuses to open a pair whose .ipynb is the newer file

@@ -1,46 +1,60 @@
-"""Execute 06_train once per run, several runs at a time."""
+"""Execute 06_train once for each run, several at a time, on this machine or through Slurm."""
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import batched, cycle, islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
+import submitit
 import torch
 from filelock import FileLock, Timeout
 
 from spdlib.grid.kernel import Kernel, NotebookError
-from spdlib.grid.listing import Cell
-from spdlib.grid.status import note_failure, say
 from spdlib.store import FROM_GRID, is_finished
+from spdlib.training import RunConfig
 from spdlib.training.machine import usable_cores
+from spdlib.training.progress import read_progress
 
 NOTEBOOK = Path("notebooks/06_train.py")
-EXECUTED = Path("build/runs")
+#: Slurm's default MaxArraySize is 1001.
+ARRAY_SIZE = 1000
+
+
+def say(line: str) -> None:
+    print(line + "\n", end="", flush=True)  # one write, so that threads don't mix their lines
+
+
+def failure_file(run_folder: Path) -> Path:
+    """Where `make plan` finds why the last attempt at a run failed."""
+    return run_folder.parent / ".failures" / f"{run_folder.name}.txt"
 
 
 @dataclass(frozen=True)
-class Run:
-    """All that a worker is told: 06_train's parameters and where its result must appear."""
+class Task:
+    """All that a worker is told of a run: 06_train's parameters, and where its result appears."""
 
     folder: Path
     parameters: dict[str, Any]
     label: str
 
     @classmethod
-    def of(cls, cell: Cell) -> "Run":
-        return cls(cell.folder, cell.config.model_dump(mode="json", exclude_unset=True), str(cell))
+    def of(cls, config: RunConfig, folder: Path, label: str) -> "Task":
+        return cls(folder, config.model_dump(mode="json", exclude_unset=True), label)
 
     @property
     def notebook(self) -> Path:
-        return EXECUTED / f"{self.folder.name}.ipynb"
+        return Path("build/runs", f"{self.folder.name}.ipynb")
 
     @property
     def done(self) -> bool:
@@ -49,6 +63,14 @@ class Run:
     def claim(self) -> FileLock:
         """Held by the worker that has this run. The system frees it if the worker dies."""
         return FileLock(self.folder.parent / ".claims" / f"{self.folder.name}.lock")
+
+    def note_failure(self, reason: str | None) -> None:
+        """Keep the reason, or with None forget an earlier one."""
+        file = failure_file(self.folder)
+        file.unlink(missing_ok=True)
+        if reason:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(reason, encoding="utf-8")
 
 
 class Worker:
@@ -67,29 +89,21 @@ class Worker:
         #: Whether the kernel also outlives a run that fine-tunes.
         self.keeps_kernel = False
 
-    def execute(self, source: Path, target: Path, parameters: dict[str, Any]) -> None:
-        try:
-            self.kernel.execute(source, target, parameters)
-        except Exception:
-            self.close()  # The next notebook must not inherit whatever went wrong.
-            raise
-
-    def train(self, run: Run) -> str | None:
+    def train(self, task: Task) -> str | None:
         """Return why the run failed, or None. The caller holds the run's claim."""
-        run = replace(run, parameters=self.defaults | run.parameters)
+        parameters = self.defaults | task.parameters
         try:
-            if self.processes > 1 and run.parameters.get("fit") != "probe":
-                self._torchrun(run)
-            self.execute(NOTEBOOK, run.notebook, run.parameters)
-            if not run.done:
-                return f"the notebook ended without a result in {run.folder}"
-            (run.folder / FROM_GRID).touch()
-        except NotebookError as error:
-            return str(error)
+            if self.processes > 1 and parameters.get("fit") != "probe":
+                self._torchrun(task.notebook, parameters)
+            self.kernel.execute(NOTEBOOK, task.notebook, parameters)
+            if not task.done:
+                return f"the notebook ended without a result in {task.folder}"
+            (task.folder / FROM_GRID).touch()
         except Exception as error:
-            return f"{type(error).__name__}: {error}"
+            self.close()  # The next run must not inherit whatever went wrong.
+            return str(error) if isinstance(error, NotebookError) else repr(error)
         # Beside fine-tuning, start-up is nothing, and a new process returns all the GPU's memory.
-        frozen = run.parameters.get("freeze_backbone") or run.parameters.get("fit") == "probe"
+        frozen = parameters.get("freeze_backbone") or parameters.get("fit") == "probe"
         if not (frozen or self.keeps_kernel):
             self.close()
         return None
@@ -98,11 +112,11 @@ class Worker:
         self.kernel.close()
         self.kernel = Kernel(self.environment)
 
-    def _torchrun(self, run: Run) -> None:
+    def _torchrun(self, notebook: Path, parameters: dict[str, Any]) -> None:
         """Train with DDP. The notebook then finds the run finished, and plots it."""
-        config, log = run.notebook.with_suffix(".json"), run.notebook.with_suffix(".log")
+        config, log = notebook.with_suffix(".json"), notebook.with_suffix(".log")
         config.parent.mkdir(parents=True, exist_ok=True)
-        config.write_text(json.dumps(run.parameters))
+        config.write_text(json.dumps(parameters))
         command = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
         command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         command += [f"--nproc-per-node={self.processes}", "-m", "spdlib.training", str(config)]
@@ -137,30 +151,30 @@ def one_per_device(workers: list[Worker]) -> list[Worker]:
     return list({w.environment.get("CUDA_VISIBLE_DEVICES"): w for w in workers}.values())
 
 
-def run_locally(runs: list[Run], workers: list[Worker]) -> list[tuple[Run, str]]:
-    """Execute the runs in order, and return those that failed, each with its reason."""
+def run_locally(tasks: list[Task], workers: list[Worker]) -> list[tuple[Task, str]]:
+    """Execute the tasks in order, and return those that failed, each with its reason."""
     failures, taken = [], []
     ended = threading.Event()
 
-    def attempt(worker: Worker, run: Run, wait: bool = False) -> None:
-        count = f"[{runs.index(run) + 1}/{len(runs)}]"
+    def attempt(worker: Worker, task: Task, wait: bool = False) -> None:
+        count = f"[{tasks.index(task) + 1}/{len(tasks)}]"
         try:
-            with run.claim().acquire(blocking=wait):
-                if not run.done:
-                    say(f"{count} {run.label}")
-                    note_failure(run.folder, None)
+            with task.claim().acquire(blocking=wait):
+                if not task.done:
+                    say(f"{count} {task.label}")
+                    task.note_failure(None)
                     # After Ctrl-C the kernel is shut down under the run, which is no failure.
-                    if (reason := worker.train(run)) and not ended.wait(0.2):
+                    if (reason := worker.train(task)) and not ended.wait(0.2):
                         say(f"{count} failed: {reason.splitlines()[0]}")
-                        note_failure(run.folder, reason)
-                        failures.append((run, reason))
+                        task.note_failure(reason)
+                        failures.append((task, reason))
         except Timeout:
-            say(f"{count} another command is on {run.label}")
-            taken.append(run)
+            say(f"{count} another command is on {task.label}")
+            taken.append(task)
 
     try:
-        share_out(runs, workers, attempt)
-        share_out(taken, workers, lambda worker, run: attempt(worker, run, wait=True))
+        share_out(tasks, workers, attempt)
+        share_out(taken, workers, lambda worker, task: attempt(worker, task, wait=True))
     finally:
         ended.set()
     return failures
@@ -186,3 +200,110 @@ def share_out(
             pool.map(work, workers, chunksize=1)
     finally:
         waiting.clear()
+
+
+@contextmanager
+def showing_progress(tasks: list[Task]) -> Iterator[None]:
+    """Meanwhile, twice a minute, print a line for each task in which an epoch has ended.
+
+    The lines come from files, so they also show runs on a cluster's other machines.
+    """
+    shown, ended = {task.folder: read_progress(task.folder) for task in tasks}, threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(30):
+            for task in tasks:
+                if (line := read_progress(task.folder)) and line != shown[task.folder]:
+                    shown[task.folder] = line
+                    say(f"    {task.label}: {line}")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+# --- Slurm: one job for each run, in job arrays ---
+
+
+class Job(submitit.helpers.Checkpointable):
+    """submitit requeues a Checkpointable at its time limit. The run resumes from its last epoch."""
+
+    def __call__(self, task: Task, processes: int) -> str | None:
+        signal.signal(signal.SIGTERM, _wait_to_be_killed)
+        try:
+            with task.claim().acquire(timeout=0), closing(Worker({}, processes)) as worker:
+                reason = None if task.done else worker.train(task)
+                task.note_failure(reason)
+                return reason
+        except Timeout:
+            return "another worker has this run"  # waiting for it would waste the allocation
+
+
+def _wait_to_be_killed(*_: object) -> None:
+    """Slurm takes a pre-empted job that exits within its grace time for complete, and drops it."""
+    while True:
+        signal.pause()
+
+
+def run_on_slurm(
+    tasks: list[Task], options: dict[str, Any], gpus_per_run: int = 1
+) -> list[tuple[Task, str]]:
+    """Submit the runs, wait, and return those that failed. `options` are submitit's for sbatch."""
+    defaults: dict[str, Any] = {
+        "job_name": "spdlib",
+        "time": 12 * 60,
+        "gpus_per_node": gpus_per_run,
+        "cpus_per_task": 8 * gpus_per_run,
+        "mem": f"{32 * gpus_per_run}G",
+        "stderr_to_stdout": True,
+        "additional_parameters": {"requeue": True},
+    }
+    if not isinstance(options.get("time", 0), int):
+        raise ValueError(f"Slurm's time must be a number of minutes, got {options['time']!r}")
+    executor = submitit.SlurmExecutor("build/slurm", max_num_timeout=100)
+    options = defaults | options
+    if cores := options["cpus_per_task"]:
+        # Slurm 22.05 to 23.02 don't pass sbatch's --cpus-per-task on to srun.
+        options["srun_args"] = [f"--cpus-per-task={cores}", *options.get("srun_args", [])]
+    executor.update_parameters(**options)
+    for task in tasks:
+        task.note_failure(None)
+    jobs = []
+    for array in batched(tasks, ARRAY_SIZE):
+        with executor.batch():
+            jobs += [executor.submit(Job(), task, gpus_per_run) for task in array]
+    arrays = {job.job_id.partition("_")[0] for job in jobs}
+    print(f"Submitted. They go on if you stop this command; scancel {' '.join(arrays)} ends them.")
+    started = time.monotonic()
+    while _queued(arrays):
+        time.sleep(min(60, 1 + (time.monotonic() - started) / 20))
+    for task in tasks:
+        with task.claim():  # Waits for a job that an earlier command started on the same run.
+            pass
+    failures = []
+    for task, job in zip(tasks, jobs, strict=True):
+        if reason := _reason(task, job):
+            task.note_failure(reason)
+            failures.append((task, reason))
+    return failures
+
+
+def _queued(arrays: set[str]) -> bool:
+    """submitit would ask sacct, which needs accounting, and take a pre-empted job for ended."""
+    queue = subprocess.run(
+        ["squeue", "--me", "--all", "--noheader", "--format=%F"], stdout=subprocess.PIPE, text=True
+    )
+    # A controller that does not answer for a while has not lost the jobs.
+    return queue.returncode != 0 or not arrays.isdisjoint(queue.stdout.split())
+
+
+def _reason(task: Task, job: submitit.Job) -> str | None:
+    if task.done:
+        return None
+    try:
+        reason = job.result() if job.paths.result_pickle.exists() else None
+    except submitit.core.utils.UncompletedJobError:
+        reason = None
+    return f"{reason or 'the job ended without a result'} (log: {job.paths.stdout})"

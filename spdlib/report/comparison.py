@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from spdlib.grid import CONTROL, Cell, Grid
 from spdlib.report.figures import literal, save_figure
-from spdlib.report.names import backbone_label, dataset_label, head_colour, options_label
+from spdlib.report.intervals import Interval, accuracy_interval
+from spdlib.report.names import CONTROL, backbone_label, dataset_label, head_colour, options_label
 from spdlib.report.results import METHOD, method_notes, setting_notes
 from spdlib.report.tables import Table, save_table
+from spdlib.store import read_hits
 
 NOT_RUN = "not run"
 
@@ -105,7 +107,7 @@ def comparison_notes(results: pd.DataFrame, score: str = "top1") -> list[str]:
 
 
 def save_comparison(
-    grid: Grid,
+    grid: Any,
     results: pd.DataFrame,
     name: str,
     figures_dir: str | Path,
@@ -128,7 +130,7 @@ def save_comparison(
 
 
 def plot_comparison(
-    grid: Grid,
+    grid: Any,
     results: pd.DataFrame,
     name: str,
     figures_dir: str | Path,
@@ -149,6 +151,7 @@ def plot_comparison(
     # The table of the same name describes the datasets. A figure's note is one line.
     notes = setting_notes(grid, finished if len(finished) else results)
     note = next((note for note in notes if note.startswith("Fit:")), notes[0])
+    note += " Bars are 95% intervals, over the test images and any seeds." * bool(len(finished))
     if any(cell.data and cell.data.is_sample for cell in finished.cell.dropna()):
         note += " Some datasets are samples."
     save_figure(fig, name, grid.profile.name, figures_dir, note=note)
@@ -169,10 +172,15 @@ def _scored(results: pd.DataFrame) -> str:
     return ", or ".join(fits) or "of each run"
 
 
+def _interval(runs: pd.DataFrame) -> Interval:
+    """Of the seeds of one method on one dataset."""
+    return accuracy_interval(np.stack([read_hits(cell.folder) for cell in runs.cell]))
+
+
 def _curves(finished: pd.DataFrame, along: str) -> Figure:
     """A panel for each backbone and dataset. A row that lacks the option is a horizontal line."""
 
-    def place(cell: Cell) -> float | None:
+    def place(cell: Any) -> float | None:
         if along == "dim":
             return cell.dim
         return None if cell.method.name == CONTROL else cell.method.settings.get(along)
@@ -187,18 +195,23 @@ def _curves(finished: pd.DataFrame, along: str) -> Figure:
     for (backbone, dataset), panel in finished.groupby(["backbone", "dataset"]):
         ax = axes[backbones.index(backbone), datasets.index(dataset)]
         for label, runs in panel.groupby("label", sort=False):
-            index, means = labels.index(label), runs.groupby("x").top1.mean()
+            index = labels.index(label)
             style = {"color": head_colour(runs["head"].iloc[0]), "label": literal(label)}
-            if means.empty:
-                dashes = ["--", ":", "-."][index % 3]
-                lines[label] = ax.axhline(runs.top1.mean(), linestyle=dashes, **style)
+            if runs.x.isna().all():
+                level, dashes = _interval(runs), ["--", ":", "-."][index % 3]
+                lines[label] = ax.axhline(level.mean, linestyle=dashes, **style)
+                ax.axhspan(level.low, level.high, color=style["color"], alpha=0.06, linewidth=0)
             else:
-                (lines[label],) = ax.plot(means, marker="os^Dvp"[index % 6], **style)
-                ax.plot(runs.x, runs.top1, "_", color=style["color"])  # each seed
-        low, high = ax.get_ylim()
-        margin = max(0, 4 - (high - low)) / 2  # so that noise doesn't look like an effect
+                points = pd.DataFrame(
+                    [vars(_interval(at)) | {"x": x} for x, at in runs.groupby("x")]
+                )
+                x = points.x * 1.03 ** (
+                    index - len(labels) // 2
+                )  # The bars must not hide each other.
+                (lines[label],) = ax.plot(x, points["mean"], marker="os^Dvp"[index % 6], **style)
+                ax.vlines(x, points.low, points.high, color=style["color"], linewidth=0.8)
         names = [dataset_label(dataset), *[backbone_label(backbone)] * (len(backbones) > 1)]
-        ax.set(title=literal(", ".join(names)), ylim=(low - margin, high + margin), xscale="log")
+        ax.set(title=literal(", ".join(names)), xscale="log")
         ax.set(xlabel=options_label({along: True}), ylabel="Top-1 (%)")
         ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
         ax.minorticks_off()
@@ -207,26 +220,20 @@ def _curves(finished: pd.DataFrame, along: str) -> Figure:
 
 
 def _dot_plot(finished: pd.DataFrame) -> Figure:
-    summary = over_seeds(finished)
-    methods = summary[METHOD].drop_duplicates()
+    """A panel for each dataset, and a line for each row of the table."""
+    methods = over_seeds(finished)[METHOD].drop_duplicates()
     methods["y"] = range(len(methods))
-    summary, finished = summary.merge(methods), finished.merge(methods)
-    summary["paper"] = summary.paper.where(summary.comparable)
-    datasets = finished.dataset.unique()
-    size = (max(6.4, 2.8 + 1.7 * len(datasets)), 1.2 + 0.2 * len(methods))
-    fig, (axes,) = plt.subplots(1, len(datasets), figsize=size, sharey=True, squeeze=False)
-    for ax, dataset in zip(axes, datasets, strict=True):
-        means, runs = summary[summary.dataset == dataset], finished[finished.dataset == dataset]
-        ax.scatter(runs.top1, runs.y, c=[*map(head_colour, runs["head"])], marker="|")
-        ax.scatter(means["mean"], means.y, c=[*map(head_colour, means["head"])], zorder=3)
-        (paper,) = ax.plot(means.paper, means.y, "kD", markerfacecolor="none", label="paper")
-        # At least four points wide, so that noise doesn't look like an effect.
-        low, high = ax.get_xlim()
-        margin = max(0, 4 - (high - low)) / 2
-        ax.set(
-            xlim=(low - margin, min(high + margin, 100.5)), title=literal(dataset_label(dataset))
-        )
-        ax.set_xlabel("Top-1 (%)")
+    panels = finished.merge(methods).groupby("dataset", sort=False)
+    size = (max(6.4, 2.8 + 1.7 * len(panels)), 1.2 + 0.2 * len(methods))
+    fig, (axes,) = plt.subplots(1, len(panels), figsize=size, sharey=True, squeeze=False)
+    for ax, (dataset, panel) in zip(axes, panels, strict=True):
+        for y, runs in panel.groupby("y"):
+            ours, colour = _interval(runs), head_colour(runs["head"].iloc[0])
+            ax.plot([ours.low, ours.mean, ours.high], [y] * 3, "o-", markevery=[1], color=colour)
+        if len(published := panel[panel.comparable].dropna(subset="paper_top1")):
+            ax.plot(published.paper_top1, published.y, "kD", markerfacecolor="none", label="paper")
+            ax.legend()
+        ax.set(title=literal(dataset_label(str(dataset))), xlabel="Top-1 (%)")
     labels = [
         [
             backbone_label(method.backbone) if methods.backbone.nunique() > 1 else "",
@@ -238,11 +245,4 @@ def _dot_plot(finished: pd.DataFrame) -> Figure:
     ]
     axes[0].set_yticks(methods.y, [literal(", ".join(filter(None, words))) for words in labels])
     axes[0].set_ylim(len(methods) - 0.4, -0.6)
-    handles = [Line2D([], [], marker="o", color="0.4", linestyle="", label="ours")]
-    if summary.seeds.max() > 1:
-        handles.append(Line2D([], [], marker="|", color="0.4", linestyle="", label="one seed"))
-    if summary.paper.notna().any():
-        handles.append(paper)
-    if len(handles) > 1:
-        fig.legend(handles=handles, loc="outside lower right", ncols=3)
     return fig

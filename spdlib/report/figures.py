@@ -1,13 +1,20 @@
 """The figure style, and saving a figure as PNG and PDF."""
 
 import textwrap
+import warnings
 from pathlib import Path
 
 import matplotlib.style
 from cycler import cycler
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from spdlib.report.names import output_stem
+
+# The first ships with matplotlib, so figures are alike everywhere. The others are the fonts in
+# which Linux, macOS and Windows have the Chinese, Japanese and Korean characters that it lacks.
+_FONTS = ["DejaVu Sans", "Noto Sans CJK JP", "Noto Sans CJK SC", "WenQuanYi Micro Hei"]
+_FONTS += ["Arial Unicode MS", "Microsoft YaHei", "Yu Gothic", "Malgun Gothic"]
 
 
 def use_style() -> None:
@@ -21,7 +28,7 @@ def use_style() -> None:
         "figure.constrained_layout.use": True,
         "figure.dpi": 110,
         "figure.figsize": (6.4, 3.6),
-        "font.family": "DejaVu Sans",  # It ships with matplotlib, so figures are alike everywhere.
+        "font.family": _installed_fonts(),
         "font.size": 9.6,
         "grid.color": "0.9",
         "image.cmap": "viridis",
@@ -31,8 +38,26 @@ def use_style() -> None:
 
 
 def literal(text: object) -> str:
-    """A user's text for a title, label or legend: matplotlib would read $...$ as mathematics."""
-    return str(text).replace("$", r"\$")
+    """A user's text for a title, label or legend: matplotlib would read $...$ as mathematics.
+
+    A character that no font has is written as its number, since boxes would all look alike.
+    """
+    lacking = {character for character in str(text) if not character.isascii()}
+    for family in _installed_fonts() if lacking else []:
+        font = font_manager.get_font(font_manager.findfont(family))
+        lacking = {character for character in lacking if not font.get_char_index(ord(character))}
+    if lacking:
+        warnings.warn(
+            "figures show some characters as U+ and a number, for lack of a font. For Chinese, "
+            f"Japanese or Korean, install Noto Sans CJK and delete {matplotlib.get_cachedir()}.",
+            stacklevel=1,  # so that it is shown once
+        )
+    return str(text).translate({ord(c): f"[U+{ord(c):X}]" for c in lacking} | {ord("$"): r"\$"})
+
+
+def _installed_fonts() -> list[str]:
+    installed = font_manager.get_font_names()
+    return [family for family in _FONTS if family in installed]
 
 
 def save_figure(

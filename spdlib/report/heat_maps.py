@@ -1,5 +1,6 @@
 """Which positions of an image a trained model's decision rests on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from spdlib.backbone import by_source
-from spdlib.joined import JoinedHead
-from spdlib.model import Model
+from spdlib.heads import Head
+from spdlib.model import JoinedHead, Model
 
 COLOURS = "RdBu_r"
 
@@ -24,20 +25,18 @@ def heat_map(
     at position i is replaced by the mean over positions. That works for any head, and for average
     pooling it is the class activation map, centred and divided by the number of positions.
 
+    If the model weighs its positions, so does that mean, and the map follows the weights.
     A model that reads two stages has the same region replaced in both. A class token has no
     positions, so the map leaves its evidence out. `most_side` joins positions to save time.
     """
-    features = by_source(model.backbone(image[None]))
-    parts = {name: _at_the_pooling(model.head, name, x) for name, x in features.items()}
-    grid = [min(side, most_side or side) for side in next(iter(features.values())).shape[2:]]
+    maps = by_source(model.backbone(image[None]))
+    sources = model.head.branches if isinstance(model.head, JoinedHead) else maps
+    parts = [_occlusion(model.head, maps, source) for source in sources]
+    grid = [min(side, most_side or side) for side in maps[next(iter(sources))].shape[2:]]
     cells = torch.eye(grid[0] * grid[1], device=image.device).view(-1, 1, *grid)
 
     def scores(masks: Tensor) -> Tensor:
-        vectors = []
-        for x, finish in parts.values():
-            hidden = interpolate(masks, x.shape[2:], mode="nearest-exact").bool()
-            vectors.append(finish(torch.where(hidden, x.mean((2, 3), keepdim=True), x)))
-        logits = model.classifier(torch.cat(vectors, 1))
+        logits = model.classifier(torch.cat([part(masks) for part in parts], 1))
         return logits - logits.mean(1, keepdim=True)
 
     whole = scores(0 * cells[:1])[0]
@@ -45,13 +44,22 @@ def heat_map(
     return (whole[label] - occluded[:, label]).view(grid).cpu(), int(whole.argmax())
 
 
-def _at_the_pooling(head: Any, source: str, x: Tensor) -> tuple[Tensor, nn.Module]:
-    """A source's features as its pooling gets them, and the layers from there to its vector."""
-    if not isinstance(head, JoinedHead):
-        return head.reduction(x), head.pooling
-    branch = head.branches[source]
-    reduced = branch.head.reduction(branch.projection(x))
-    return reduced, nn.Sequential(branch.head.pooling, branch.standardise)
+def _occlusion(head: Any, maps: dict[str, Tensor], source: str) -> Callable[[Tensor], Tensor]:
+    """A function from masks (B, 1, h, w) to a source's vectors with those positions replaced."""
+    x, weights, standardise = maps[source], None, nn.Identity()
+    if isinstance(head, JoinedHead):
+        branch, weights = head.branches[source], head.weights(maps, source)
+        x, head, standardise = branch.projection(x), branch.head, branch.standardise
+    x = head.reduction(x)
+    mean = (x if weights is None else x * weights).mean((2, 3), keepdim=True)
+    pool = Head(x.shape[1], None, head.pooling)
+
+    def vectors(masks: Tensor) -> Tensor:
+        hidden = interpolate(masks, x.shape[2:], mode="nearest-exact").bool()
+        each = None if weights is None else weights.expand(len(masks), -1, -1)
+        return standardise(pool(torch.where(hidden, mean, x), weights=each))
+
+    return vectors
 
 
 def show_image(

@@ -4,8 +4,14 @@ import re
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from spdlib.grid import CONTROL, BestOf, head_and_options
+from spdlib.datasets import DATASETS
+from spdlib.heads import head_class, list_heads
+
+#: The name of iSICE with no steps. It normalises the precision matrix as iSICE does, so it tells
+#: the effect of that normalisation from the effect of sparsity.
+CONTROL = "isice_0"
 
 # Okabe and Ito's colours, which stay apart under every kind of colour blindness. No twenty colours
 # do, so the other heads share a few darker ones, and figures name them too.
@@ -33,10 +39,13 @@ _BACKBONES = {
 _SYMBOLS = {"sparsity": "λ", "step_size": "η", "redro": "k", "dim": "d"}
 
 
+def head_and_options(name: str) -> tuple[str, dict[str, Any]]:
+    """The head and the options that `name` stands for. Only `CONTROL` stands for any options."""
+    return ("isice", {"iterations": 0}) if name == CONTROL else (name, {})
+
+
 def head_label(head: str) -> str:
     """A registered head's label. For "my_file.py:MyHead", which is not executed, that name."""
-    from spdlib.heads import head_class, list_heads
-
     name, options = head_and_options(head)
     if name not in list_heads():
         return Path(head).name if ".py:" in head else head
@@ -51,8 +60,6 @@ def head_colour(head: str) -> str:
 
 def dataset_label(dataset: str) -> str:
     """A dataset's label, or the name of a user's folder."""
-    from spdlib.datasets import DATASETS
-
     return DATASETS[dataset].label if dataset in DATASETS else dataset
 
 
@@ -64,14 +71,12 @@ def backbone_label(backbone: str) -> str:
 
 
 def options_label(options: Mapping[str, object]) -> str:
-    """Settings in words and in the papers' symbols, as in "λ = 0.01, learning rate chosen"."""
+    """Settings in words and in the papers' symbols, as in "λ = 0.01, k = 4"."""
     words = []
     for option, value in options.items():
         name = _SYMBOLS.get(option, option.replace("_", " "))
         if option == "head_options" and isinstance(value, Mapping):
             words.append(options_label(value))
-        elif isinstance(value, BestOf):
-            words.append(f"{name} chosen")
         elif isinstance(value, float):
             words.append(f"{name} = {value:g}")
         else:

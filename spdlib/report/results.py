@@ -1,19 +1,20 @@
-"""Gather an experiment's results, the papers' numbers for them, and what a reader must be told."""
+"""Gather an experiment's results, the papers' numbers for them, and what a reader must be told.
+
+`grid` is whatever lists the runs, such as a `spdlib.grid.Grid`. It is asked for its `profile`, its
+`datasets()`, an experiment's `cells()` and iSICE's `normalisation()`.
+"""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from spdlib.grid import CONTROL, Cell, Experiment, Grid
-from spdlib.grid.profiles import PAPER_DIM, PROFILES
-from spdlib.heads import head_class, head_settings, list_heads
-from spdlib.report.names import backbone_label, dataset_label, head_label, options_label
-from spdlib.store import read_result
-from spdlib.training.config import ADDITIONS, Recipe, RunConfig
+from spdlib.heads import head_class
+from spdlib.report.names import CONTROL, dataset_label, head_label, options_label
 
+#: The width at which the papers pool, unless they state another.
+PAPER_DIM = 256
 #: Relative to the workbook's root, which is where a notebook runs.
 PUBLISHED = Path("data/published")
 #: The keys of result.json that are accuracies, and their labels.
@@ -32,7 +33,7 @@ def read_published(name: str) -> pd.DataFrame:
     return pd.read_csv(PUBLISHED / f"{name}.csv")
 
 
-def load_results(grid: Grid, experiment: Experiment | str) -> pd.DataFrame:
+def load_results(grid: Any, experiment: Any) -> pd.DataFrame:
     """A row for each cell of `experiment` that has finished or was asked for.
 
     The `SCORES` of a cell that has not run are NaN. `paper_top1` and `paper_top5` are the numbers
@@ -64,12 +65,12 @@ def load_results(grid: Grid, experiment: Experiment | str) -> pd.DataFrame:
             or (not cell.data.is_sample and abs(len(cell.data.train) / sizes[dataset] - 1) < 0.03)
         )
         same = (dataset, backbone, cell.paper_dim) == (cell.dataset, cell.backbone, cell.dim)
-        result = cell.result()
+        result, architecture = cell.result(), cell.backbone.partition(".")[0]
         rows.append(
             {
                 "dataset": cell.dataset,
                 # A tag names pretrained weights.
-                "backbone": cell.backbone if cell.config.pretrained else _untagged(cell.backbone),
+                "backbone": cell.backbone if cell.config.pretrained else architecture,
                 "head": head,
                 "label": labels[head],
                 "options": options,
@@ -82,7 +83,7 @@ def load_results(grid: Grid, experiment: Experiment | str) -> pd.DataFrame:
                 "paper_backbone": backbone,
                 "quoted": False,
                 **numbers.get((dataset, backbone, head, options, cell.paper_dim or PAPER_DIM), {}),
-                "comparable": whole and same and follows_recipe(cell.config),
+                "comparable": whole and same and not cell.departure,
                 "cell": cell,
             }
         )
@@ -112,23 +113,7 @@ def across_options(results: pd.DataFrame) -> pd.DataFrame:
     return summary.reset_index()
 
 
-def follows_recipe(config: RunConfig) -> bool:
-    """Whether a run is trained as published: end to end, in full, and with nothing added."""
-    paper, defaults = PROFILES["paper"], RunConfig.model_fields
-    published = {name: defaults[name].default for name in ("pretrained", *ADDITIONS)}
-    published |= paper.dataset_settings.get(config.dataset, {})
-    published |= paper.backbone_settings.get(_untagged(config.backbone), {})
-    # Another split is still the same recipe, and pretrained weights leave nothing to initialise.
-    free = {"protocol", "zero_init_last"} if config.pretrained else {"protocol"}
-    as_published = all(getattr(config, name) == published[name] for name in published.keys() - free)
-    unset = dict.fromkeys(field.name for field in fields(Recipe))
-    changed = config.freeze_backbone or config.freeze_batch_norm or config.val_fraction
-    from_start = config.fit == "gradient" and not config.start_from
-    recipe = config.model_copy(update=unset).recipe
-    return as_published and from_start and not changed and config.recipe == recipe
-
-
-def setting_notes(grid: Grid, results: pd.DataFrame, name_classes: bool = True) -> list[str]:
+def setting_notes(grid: Any, results: pd.DataFrame, name_classes: bool = True) -> list[str]:
     """What the profile is, how the runs were fitted, and which images each dataset has."""
     if not grid.datasets():
         return ["None of this profile's datasets was found."]
@@ -136,23 +121,24 @@ def setting_notes(grid: Grid, results: pd.DataFrame, name_classes: bool = True) 
     if not cells:
         return ["None of these runs was asked for, and none has finished."]
     fits = dict.fromkeys(
-        _fit_words(vars(cell.config) | vars(cell.config.recipe))
-        + ("" if follows_recipe(cell.config) else " (not the published recipe)")
+        fit_words(vars(cell.resolved)) + " (not the published recipe)" * bool(cell.departure)
         for cell in cells
     )
     notes = [f"Setting: {grid.profile.description}.", f"Fit: {'; '.join(fits)}."]
+    if grid.profile.name == "paper":
+        notes += [f"Unlike in some rows here, {c.departure}." for c in cells if c.departure]
     if grid.profile.settings:
         notes.append(f"Set for every run: {options_label(grid.profile.settings)}.")
     for cell in cells:
         if data := cell.data:
             facts = vars(data) | {"n_train": len(data.train), "n_test": len(data.test)}
-            notes.append(f"{dataset_label(cell.dataset)}: {_data_words(facts, name_classes)}")
+            notes.append(f"{dataset_label(cell.dataset)}: {data_words(facts)}")
     if missing := dict.fromkeys(dataset_label(cell.dataset) for cell in cells if cell.missing):
         notes.append(f"Not found: {', '.join(missing)}.")
     return list(dict.fromkeys(notes))
 
 
-def method_notes(grid: Grid, results: pd.DataFrame) -> list[str]:
+def method_notes(grid: Any, results: pd.DataFrame) -> list[str]:
     """How settings were chosen, and what in the heads shown is our reading of their sources."""
     cells = list(results.cell.dropna())
     notes = [
@@ -161,6 +147,12 @@ def method_notes(grid: Grid, results: pd.DataFrame) -> list[str]:
         for cell in cells
         for name, choice in cell.choices.items()
     ]
+    for cell in cells:
+        for name, value in cell.chosen.items():
+            if len(tried := cell.choices[name].values) > 2 and value in (tried[0], tried[-1]):
+                notes.append(f"{options_label({name: value})} is at an end of what was tried.")
+    if grid.profile.normalisations and any(cell.head == "isice" for cell in cells):
+        notes.append(grid.normalisation()[1])
     if CONTROL in set(results["head"]):
         notes.append(
             f"{head_label(CONTROL)} is our control: the precision matrix, normalised as in iSICE, "
@@ -170,41 +162,7 @@ def method_notes(grid: Grid, results: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def other_runs(grid: Grid) -> tuple[pd.DataFrame, list[str]]:
-    """A table of the finished runs that no grid asked for, and its notes."""
-    rows, notes = [], []
-    for folder in grid.other_runs():
-        result = read_result(folder)
-        # Not through RunConfig, which would execute the file of a user's head.
-        config = result["config"]
-        head, options = config["head"], config["head_options"]
-        if head in list_heads():
-            notes += head_class(head).footnotes(options)
-            options = {k: v for k, v in options.items() if v != head_settings(head)[1].get(k)}
-        name = config["dataset"]
-        dataset = (
-            Path(config["data_root"] or name).name if name == "folder" else dataset_label(name)
-        )
-        rows.append(
-            {
-                "Dataset": dataset,
-                "Backbone": backbone_label(_untagged(config["backbone"])),
-                "Head": head,
-                "Options": options_label(options),
-                "d": config["dim"] or "–",
-                "Training": _fit_words(config),
-                "Seed": config["seed"],
-                "Scored on": "held out" if config["val_fraction"] else "test",
-                "top-1": f"{result['top1']:.1f}",
-                "top-5": f"{result['top5']:.1f}",
-                "Run": folder.name.rpartition("-")[2],
-            }
-        )
-        notes.append(f"{dataset}: {_data_words(result)}")
-    return pd.DataFrame(rows), notes or ["There are none."]
-
-
-def _labels(cells: list[Cell]) -> dict[str, str]:
+def _labels(cells: list[Any]) -> dict[str, str]:
     """Each method's label. Heads that share a label are told apart by their names."""
     labels = {
         cell.method.name: head_label(CONTROL)
@@ -219,20 +177,15 @@ def _labels(cells: list[Cell]) -> dict[str, str]:
     }
 
 
-def _untagged(backbone: str) -> str:
-    return backbone.partition(".")[0]
-
-
-def _data_words(facts: Mapping[str, Any], name_classes: bool = True) -> str:
-    names = facts["classes"]
-    classes = f"{'a sample of ' * facts['is_sample']}{len(names):,} classes"
-    if facts["is_sample"] and name_classes:
-        classes += f" ({', '.join(names[:50])}{', …' * (len(names) > 50)})"
+def data_words(facts: Mapping[str, Any]) -> str:
+    """A dataset in a sentence, from the keys that describe it in a run's result.json."""
+    classes = f"{'a sample of ' * facts['is_sample']}{len(facts['classes']):,} classes"
     images = f"{facts['n_train']:,} training and {facts['n_test']:,} test images"
     return f"{classes}, {images}. Protocol: {facts['protocol']}."
 
 
-def _fit_words(config: Mapping[str, Any]) -> str:
+def fit_words(config: Mapping[str, Any]) -> str:
+    """How a run was fitted, from its resolved parameters."""
     if config.get("fit") == "probe":
         words = ["the probe, solved in closed form on a frozen backbone"]
     else:

@@ -13,9 +13,9 @@ import pandas as pd
 from pandas.io.formats.style import Styler
 from pylatexenc.latexencode import unicode_to_latex
 
-from spdlib.grid import head_and_options
-from spdlib.report.names import head_label, output_stem
-from spdlib.spreadsheet import spreadsheet_text
+from spdlib.heads import head_class, list_heads
+from spdlib.report.names import head_and_options, head_label, output_stem
+from spdlib.store import spreadsheet_text
 
 _ROWS_PER_PAGE = 40
 _GROUPS_PER_PAGE = 4
@@ -155,8 +155,6 @@ def save_table(
 
 def caveats(heads: Iterable[str]) -> list[str]:
     """The footnotes of the registered ones among `heads`. A user's file is not executed."""
-    from spdlib.heads import head_class, list_heads
-
     named = [head_and_options(head) for head in dict.fromkeys(heads)]
     known = [(head, options) for head, options in named if head in list_heads()]
     return [note for head, options in known for note in head_class(head).footnotes(options)]
