@@ -78,6 +78,7 @@ def test_a_path_stays_text_and_the_kernel_is_the_projects(tmp_path, monkeypatch)
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     Path("notebooks/11_your_images.py").write_text(ECHO)
     assert "DATA=folder" in make("compare").stderr
+    assert "among your images" in make("compare", "DATA=..").stderr and not Path("build").exists()
     variables = [f"DATA={AWKWARD}", "RUNS=2024", "HEADS=a b.py:C,gap", "BACKBONES=a,b"]
     done = make("compare", *variables, "SET=size=1e-3")
     assert done.stdout.startswith("the verdict") and done.stderr == ""

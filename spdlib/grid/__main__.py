@@ -19,6 +19,8 @@ def compare(source: Path, variables: Variables) -> None:
     if not variables.data:
         raise ValueError("name your images: make compare DATA=folder")
     target = Path("build", f"{source.stem}.ipynb")
+    if target.resolve().is_relative_to(Path(variables.data).resolve()):
+        raise ValueError(f"{target} would lie among your images; give them a folder of their own")
     streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr if os.isatty(2) else None}
     try:
         with closing(Kernel()) as kernel:

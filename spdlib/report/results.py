@@ -113,7 +113,7 @@ def across_options(results: pd.DataFrame) -> pd.DataFrame:
     return summary.reset_index()
 
 
-def setting_notes(grid: Any, results: pd.DataFrame, name_classes: bool = True) -> list[str]:
+def setting_notes(grid: Any, results: pd.DataFrame) -> list[str]:
     """What the profile is, how the runs were fitted, and which images each dataset has."""
     if not grid.datasets():
         return ["None of this profile's datasets was found."]

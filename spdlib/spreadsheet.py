@@ -1,1 +1,0 @@
-from spdlib.store import spreadsheet_text as spreadsheet_text
