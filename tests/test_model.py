@@ -1,4 +1,5 @@
 import pytest
+import timm
 import torch
 
 from spdlib.heads import create_head
@@ -68,3 +69,13 @@ def test_a_model_of_two_sources_trains_both():
     model(torch.randn(2, 3, 64, 64)).logsumexp(1).sum().backward()
     assert model.head.out_features == 36 + 10
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_model_answers_timms_questions():
+    model = create_model("vit_tiny_patch16_224", "gap", 7, pretrained=False, image_size=32).eval()
+    config = timm.data.resolve_data_config(model=model)
+    assert (config["mean"], config["input_size"]) == ((0.5, 0.5, 0.5), (3, 32, 32))
+    images = torch.randn(2, 3, 32, 32)
+    vectors = model.forward_head(model.forward_features(images), pre_logits=True)
+    assert vectors.shape == (2, model.num_features) and model.num_classes == 7
+    assert model.get_classifier()(vectors).equal(model(images))

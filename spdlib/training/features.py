@@ -134,6 +134,7 @@ class FeatureCache:
         path = self.folder / "backbone.safetensors"
         with locked(path):
             if not path.exists():
+                _remove_drafts(self.folder.glob(".*.partial"))
                 write_tensors(path, self.backbone.state_dict(prefix="backbone."))
         return path
 
@@ -173,6 +174,7 @@ class FeatureCache:
         shards = self._shards(sources, mirrored)
         if _missing(paths, shards):  # Only then must this wait for another run's extraction.
             with locked(shards["last"].folder):
+                _remove_drafts(self.view_folder(mirrored).glob("*/.*.partial"))
                 shards = self._shards(sources, mirrored)
                 self._extract({h: paths[h] for h in _missing(paths, shards)}, shards, mirrored)
             shards = self._shards(sources, mirrored)
@@ -214,6 +216,12 @@ class FeatureCache:
         if not all(x.float().sum().isfinite() for x in halves.values()):
             raise FloatingPointError(f"{self.backbone.tag}'s features don't fit in float16")
         return halves
+
+
+def _remove_drafts(drafts: Iterable[Path]) -> None:
+    """Whoever holds the lock is the only writer, so these were left by a killed process."""
+    for draft in drafts:
+        draft.unlink()
 
 
 def _missing(images: Iterable[str], shards: dict[str, _Shards]) -> list[str]:
