@@ -55,7 +55,10 @@ def label_images(
 def ask(model: TrainedModel, files: Sequence[Path]) -> list[Answer]:
     """An answer for each file, with a progress bar. One bad file does not stop the others."""
     answers: list[Answer] = []
-    with tqdm(None, "Predicting", len(files), unit=" images", mininterval=1) as bar:
+    bar = tqdm(
+        None, "Predicting", len(files), unit=" images", mininterval=1, disable=len(files) == 1
+    )
+    with bar:
         for chunk in batched(files, _CHUNK):
             answers += _answers(model, chunk)
             bar.update(len(chunk))
