@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spdlib.inference.device import WHEEL, choose_device, native_bfloat16  # noqa: F401
+from spdlib.inference.device import choose_device, native_bfloat16
 from spdlib.training.config import RunConfig
 
 

@@ -137,10 +137,12 @@ class Run:
     @cached_property
     def groups(self) -> Tensor:
         """A number for each training image. Images that belong together share one."""
-        if self._shares_with:
-            return self._shares_with.groups
-        labels, by_files = torch.tensor(self.dataset.train.labels), image_groups(self.dataset)
-        return join_bursts(self._means(self.dataset.train), labels, torch.tensor(by_files))
+        return self._shares_with.groups if self._shares_with else self.groups_of(self.dataset.train)
+
+    def groups_of(self, split: Split) -> Tensor:
+        """The groups that the files show, joined with the bursts that only the features do."""
+        by_files = torch.tensor(image_groups(self.dataset, split))
+        return join_bursts(self._means(split), torch.tensor(split.labels), by_files)
 
     @cached_property
     def is_scored(self) -> Tensor:
@@ -148,7 +150,7 @@ class Run:
         if self._shares_with:
             return self._shares_with.is_scored
         dataset = self.dataset
-        if getattr(dataset, "is_drawn", False) and dataset.test:
+        if dataset.is_drawn and dataset.test:
             train = self._means(dataset.train), torch.tensor(dataset.train.labels)
             if bursts_flatter(*train, torch.tensor(image_groups(dataset)), self.groups):
                 return ~shows_a_known_scene(self._means(dataset.test), *train)
@@ -162,15 +164,20 @@ class Run:
         return self._new_probe().fit(**self._examples())
 
     @cached_property
+    def sample_probe(self) -> "ProbeClassifier":
+        """The probe of the sample that makes the choices. Up to its size, that is all images."""
+        is_large = len(self.dataset.train) > SAMPLE_SIZE
+        return self._new_probe().fit_sample(**self._examples()) if is_large else self.probe
+
+    @cached_property
     def held_out(self) -> HeldOut:
-        """`probe.held_out_`. It is stored, and needs no more than the probe's sample."""
+        """`probe.held_out_`, which is stored for the next comparison."""
         path = self.cache.view_folder() / "held_out" / f"{self.id}.pt"
         with store.locked(path):
             if not path.exists():
-                is_large = len(self.dataset.train) > SAMPLE_SIZE
-                probe = self._new_probe().fit_sample(**self._examples()) if is_large else self.probe
+                held_out = tuple(self.sample_probe.held_out_)
                 with store.replacing(path) as file:
-                    torch.save(tuple(probe.held_out_), file)
+                    torch.save(held_out, file)
         return HeldOut(*torch.load(path, weights_only=True))
 
     # --- The fit ---
@@ -292,7 +299,7 @@ class Run:
         # The dataset's fingerprint stands for the parameters that select its files.
         settings = config.model_dump(mode="json", exclude={*SELECTION, *MACHINE})
         settings |= {"files": dataset.fingerprint(), "numerics": NUMERICS_VERSION}
-        settings["is_drawn"] = getattr(dataset, "is_drawn", False)
+        settings["is_drawn"] = dataset.is_drawn
         if (source := head_source(config.head)) is not None:
             settings |= {"head": head_class(config.head).__name__, "head_source": source}
         if config.start_from:
@@ -300,9 +307,7 @@ class Run:
         if config.weights:
             settings["weights"] = _file_hash(config.weights)
         if config.fit == "probe":
-            settings["groups"] = [
-                getattr(dataset, "groups", {}).get(path) for path in dataset.train.paths
-            ]
+            settings["groups"] = [dataset.groups.get(path) for path in dataset.train.paths]
             settings["val"] = dataset.val and [dataset.split_hash(dataset.val), dataset.val.labels]
         prefix = f"{config.dataset}-{short_name(config.backbone)}-{settings['head']}"
         return f"{prefix}-s{config.seed}-{store.digest(settings)}"

@@ -1,5 +1,0 @@
-"""This has moved to `limits`."""
-
-from spdlib.training.limits import step_bytes
-
-__all__ = ["step_bytes"]
