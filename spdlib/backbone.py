@@ -193,6 +193,7 @@ def create_backbone(
     except (OSError, RuntimeError) as error:
         error.add_note(f"{tag} could not be built with pretrained={pretrained}; see docs/models.md")
         raise
+    backbone.pretrained_cfg |= {key: config[key] for key in ("interpolation", "crop_pct")}
     origin = Path(weights).name if weights else overlay.get("hf_hub_id") or overlay.get("url")
     if pretrained and (origin or "state_dict" in overlay):
         backbone.tag = f"{architecture.partition('.')[0]}, weights from {origin or 'a state dict'}"
@@ -388,7 +389,8 @@ def _read_weights(path: Path, spec: Mapping[str, Any]) -> dict[str, Tensor]:
     if not path.is_file():
         raise FileNotFoundError(f"weights: {path} is not a file")
     name = spec["architecture"]
-    model = timm.create_model(name, **_shape_options(spec) | {"num_classes": 0})
+    options: dict[str, Any] = _shape_options(spec) | {"num_classes": 0}
+    model = timm.create_model(name, **options)
     # This renames the weights of a family's original code, and resizes position embeddings.
     family = import_module(timm.model_entrypoint(name).__module__)
     convert = getattr(family, "checkpoint_filter_fn", lambda state, _: state)

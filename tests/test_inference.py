@@ -1,6 +1,7 @@
 """load_model and predict, on new runs, on a stored one and on hostile ones."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -64,6 +65,7 @@ def test_an_image_gets_the_same_answer_in_every_form(tmp_path):
     expected = spdlib.predict(model, folder)
     assert expected.files == sorted(folder.rglob("*.png")) and expected.unfamiliar is None
     assert expected.probabilities.std(0).max() > 1e-3
+    assert pickle.loads(pickle.dumps(expected)).files == expected.files
     images = [Image.open(file) for file in expected.files]
     arrays = np.stack(images)
     turned = [image.transpose(Image.Transpose.ROTATE_90) for image in images]
@@ -168,6 +170,8 @@ def test_predict_on_a_gpu(tmp_path):
         ({"head": "trap.py:Head"}, "if you trust its code"),
         ({"backbone": "local-dir:./."}, "unknown backbone"),
         ({"backbone": "hf-hub:lab/model"}, "unknown backbone"),
+        ({"timm_options": {"layers": [1, 10**6]}}, "layers is .* past the limit"),
+        ({"timm_options": {"stem_size": "wide"}}, "can't load"),
         ({"timm_options": {"pretrained": True}}, "may only describe the network"),
         ({"timm_options": {"checkpoint_path": "trap.py"}}, "may only describe the network"),
         ({"backbone": "test_resnet.no_such_tag"}, "no_such_tag"),

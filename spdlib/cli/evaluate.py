@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spdlib.cli.predict import ask, writing_table
-from spdlib.datasets import Dataset, image_groups, load_dataset
+from spdlib.datasets import Dataset, image_groups, read_labelled
 from spdlib.heads import list_heads
 from spdlib.images.files import normal, some
 from spdlib.inference import TrainedModel, load_model
@@ -32,7 +32,10 @@ def evaluate(
         raise ValueError("give one run or two, and then one folder of labelled images")
     with writing_table(output) if output else nullcontext() as table:
         models = [(run, _load(run, head, device)) for run in runs]
-        dataset = load_dataset("folder", folder, **reading)
+        dataset = read_labelled(folder, **reading)
+        for line in dataset.summary().splitlines():
+            if not line.startswith(("Split:", "Images:")):  # None of them is for training here.
+                print(line)
         images = dataset.images
         files = np.array([dataset.root / path for path in images.paths])
         labels = np.array([normal(name) for name in dataset.classes])[images.labels]

@@ -41,7 +41,7 @@ def native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":  # NVIDIA's cards have them from Ampere on.
         return torch.cuda.is_bf16_supported(including_emulation=False)
     # torch's own question to oneDNN is not enough: it says yes to any AVX-512, which emulates.
-    offered = getattr(torch.cpu, "get_capabilities", dict)()
+    offered: dict = getattr(torch.cpu, "get_capabilities", dict)()
     has_instructions = any(offered.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     # Only oneDNN's kernels use them, and builds for Apple's processors have none.
     has_kernels = torch.backends.mkldnn.is_available()

@@ -20,6 +20,7 @@ from spdlib.model import Model, backbone_sources, build_head
 
 #: The most that a model.json may ask for. Other sizes must match the weights beside it.
 LIMITS = {"image_size": 2048, "iterations": 1000, "degree": 100}
+LIMITS |= dict.fromkeys(["depth", "depths", "layers"], 1000)  # timm's numbers of blocks
 MAX_SIZE = 2**20
 
 
@@ -56,10 +57,11 @@ def load_model(run_folder: str | os.PathLike, head: str | None = None) -> Traine
             f"{folder} was trained with the head {spec['head']!r}, which is not part of spdlib; "
             'if you trust its code, register it or pass head="my_file.py:MyHead"'
         )
+    head_class(spec["head"])  # An error in the user's own file keeps its traceback.
     weights = store.read_weights(folder)
     try:
         model = _build(spec, weights)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # timm refuses wrong options with errors of many types
         raise ValueError(f"can't load {folder / 'model.json'}: {error}") from error
     if (path := folder / store.TRAINING_IMAGES).exists():
         model.training_images = memory = store.read_tensors(path)
@@ -119,9 +121,11 @@ def check_spec(spec: Mapping[str, Any]) -> None:
     if not isinstance(spec["dataset"], str):
         raise ValueError("dataset must be a name")
     dim, options = head_settings(spec["head"], spec["dim"], **spec["head_options"])
-    for name, value in (options | {"dim": dim, "image_size": spec["image_size"]}).items():
-        if isinstance(value, int) and value > (limit := LIMITS.get(name, MAX_SIZE)):
-            raise ValueError(f"{name} is {value:,}, past the limit of {limit:,}")
+    sizes = options | spec["timm_options"] | {"dim": dim, "image_size": spec["image_size"]}
+    for name, given in sizes.items():
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, int) and value > (limit := LIMITS.get(name, MAX_SIZE)):
+                raise ValueError(f"{name} is {value:,}, past the limit of {limit:,}")
 
 
 def _describe(model: Any, classes: Sequence[str], image_size: int | None) -> dict[str, Any]:
@@ -129,7 +133,7 @@ def _describe(model: Any, classes: Sequence[str], image_size: int | None) -> dic
     if isinstance(classes, str) or len(classes) != model.num_classes:
         raise ValueError(f"classes must be a list of {model.num_classes} names, one for each logit")
     backbone = model.backbone
-    height, width = backbone.last_size or [backbone.spec["image_size"]] * 2
+    height, width = map(int, backbone.last_size or [backbone.spec["image_size"]] * 2)
     if image_size is None and height != width:
         raise ValueError(f"predict makes images square, not {height} × {width}; give image_size")
     plain = {"dataset": "folder", "min_side": None, "decoding": None, "least_ranges": None}
