@@ -170,12 +170,16 @@ def create_backbone(
     architecture, config, options = _look_up(tag)
     config, options = config | overlay, options | timm_options
     loading = {key: options.pop(key) for key in list(options) if _is_loading_option(key)}
-    size = config["input_size"][-1] if image_size is None else image_size
+    if image_size is None:
+        own = options.get("img_size")
+        image_size = own if isinstance(own, int) else config["input_size"][-1]
+    elif "img_size" in options:
+        options["img_size"] = image_size
     spec = {
         "backbone": tag,
         "architecture": architecture,
         "timm_options": options,
-        "image_size": checked("image_size", size, Size),
+        "image_size": checked("image_size", image_size, Size),
         "mean": _per_channel(config["mean"], options.get("in_chans", 3)),
         "std": _per_channel(config["std"], options.get("in_chans", 3)),
         "is_vit": "previous" not in outline(tag).sources,
@@ -379,7 +383,7 @@ def _look_up(tag: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
 def _shape_options(spec: Mapping[str, Any]) -> dict[str, Any]:
     fixed = _registered(spec["architecture"])["fixed_input_size"]
-    return spec["timm_options"] | ({"img_size": spec["image_size"]} if fixed else {})
+    return ({"img_size": spec["image_size"]} if fixed else {}) | spec["timm_options"]
 
 
 def _read_weights(path: Path, spec: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -121,6 +121,15 @@ def test_the_token_is_timms_pooled_feature():
         create_backbone("test_resnet", False, sources=("last", "token"))
 
 
+@pytest.mark.parametrize(
+    ("image_size", "img_size", "sides"),
+    [(None, 64, (4, 4)), (None, (32, 64), (2, 4)), (32, 64, (2, 2))],
+)
+def test_timms_own_img_size_holds_unless_image_size_is_given(image_size, img_size, sides):
+    backbone = create_backbone("test_vit", False, image_size, img_size=img_size, depth=1)
+    assert backbone(torch.zeros(1, 3, 16 * sides[0], 16 * sides[1])).shape[2:] == sides
+
+
 # One model of each family and kind of attention, with whether it has a class token.
 VITS = {
     "vit_tiny_patch16_224": True,

@@ -19,7 +19,7 @@ from spdlib.images.views import AnyImage, Preprocessing
 from spdlib.model import Model, backbone_sources, build_head
 
 #: The most that a model.json may ask for. Other sizes must match the weights beside it.
-LIMITS = {"image_size": 2048, "iterations": 1000, "degree": 100}
+LIMITS = {"image_size": 2048, "img_size": 2048, "iterations": 1000, "degree": 100}
 LIMITS |= dict.fromkeys(["depth", "depths", "layers"], 1000)  # timm's numbers of blocks
 MAX_SIZE = 2**20
 
