@@ -3,7 +3,7 @@
 project = html_title = "spdlib"
 author = ""
 extensions = ["myst_nb", "sphinx-mathjax-offline"]
-include_patterns = ["index.md", "notebooks/*", "docs/*"]
+include_patterns = ["index.md", "notebooks/*", "docs/*", "figures/**", "data/published/*"]
 nb_execution_mode = "off"  # make has executed the notebooks.
 nb_merge_streams = True
 myst_enable_extensions = ["dollarmath"]
@@ -16,6 +16,7 @@ html_theme_options = {
     "navbar_persistent": [],
 }
 html_context = {"default_mode": "light"}  # The figures have white backgrounds.
-html_static_path = ["style.css"]
+html_static_path = ["style.css", "search.js"]
 html_css_files = ["style.css"]
+html_js_files = ["search.js"]
 html_copy_source = False
