@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,11 +23,12 @@ except ImportError:
 
 ROOT = Path(__file__).resolve().parents[1]
 BOOK = ROOT / "build/book"
-PAGES = sorted(str(page.relative_to(BOOK)) for page in BOOK.glob("[nd]o*/*.html"))
+PAGES = ["index.html", "notebooks/*.html", "docs/*.html", "figures/**/*.html"]
+PAGES = sorted(str(page.relative_to(BOOK)) for pattern in PAGES for page in BOOK.glob(pattern))
 PATIENCE = 300_000  # milliseconds
 
 #: What a reader can't see of each equation and table, even by scrolling it. On a wide page an
-#: equation must fit as it is.
+#: equation must fit as it is, and whatever scrolls must have the shadows that say so.
 CUT_OFF = """() => {
   const faults = [];
   for (const element of document.querySelectorAll("article mjx-math, article table")) {
@@ -45,6 +47,8 @@ CUT_OFF = """() => {
     const right = scrolls ? frame.left + box.scrollWidth : Math.min(frame.right, innerWidth);
     if (edge("right", Math.max) > right + 1) say("right side");
     if (!isTable && innerWidth > 1000 && box.scrollWidth > box.clientWidth + 2) say("must scroll");
+    if (box.scrollWidth > box.clientWidth + 2 && !style.backgroundAttachment.includes("local"))
+      say("no sign that it scrolls");
     if (scrolls && frame.right > innerWidth + 1) say("wider than the page");
     if (!isTable && style.overflowY != "visible") {
       if (edge("top", Math.min) < frame.top - 0.5) say("top");
@@ -81,6 +85,29 @@ def book():
 
 def test_the_book_is_built():
     assert "notebooks/12_findings.html" in PAGES and "docs/notation.html" in PAGES
+
+
+def test_the_front_page_has_the_findings(page, book):
+    page.goto(f"{book}/index.html")
+    findings = page.locator("#what-we-found")
+    assert findings.locator("img").evaluate("image => image.naturalWidth") > 500
+    assert findings.locator("li").count() > 2 and "Profile: demo" not in findings.inner_text()
+
+
+@pytest.mark.parametrize("name", ["07_accuracy_tables", "12_findings", "14_claims"])
+def test_a_chapter_of_the_demo_leads_to_its_real_results(page, book, name):
+    page.goto(f"{book}/notebooks/{name}.html")
+    page.locator("article").get_by_role("link", name="the results on real data").click()
+    expect(page.locator("article table").first).to_be_visible()
+    assert "Profile: demo" not in page.locator("article").inner_text()
+
+
+def test_search_shows_no_latex(page, book):
+    page.goto(f"{book}/search.html?q=eigenvalues")
+    expect(page.locator(".search-summary")).to_contain_text("found")
+    page.wait_for_load_state("networkidle")
+    assert page.locator("#search-results .context").count() > 3
+    assert not re.findall(r"\\[(\[a-zA-Z].{0,30}", page.locator("#search-results").inner_text())
 
 
 @pytest.mark.parametrize("name", PAGES)
