@@ -14,14 +14,10 @@ import torch
 from torch import Tensor
 
 from spdlib.functional import covariance as moments
-from spdlib.functional import differences
-from spdlib.functional.decomposition import decompose
 from spdlib.functional.derivatives import on_real_values
-from spdlib.functional.differences import Map
-from spdlib.functional.dtypes import at_least_float32, cast, no_autocast
-from spdlib.functional.products import precise
+from spdlib.functional.dtypes import at_least_float32, no_autocast, on_cpu_if_mps, precise
 from spdlib.functional.sice import sparse_inverse
-from spdlib.functional.spectral import matrix_function
+from spdlib.functional.spectral import Map, decompose, matrix_function, symmetric_part
 
 __all__ = [
     "covariance",
@@ -41,12 +37,12 @@ _ASYMMETRY = 1e-3
 
 def sqrtm(a: Tensor) -> Tensor:
     """A^½ for a positive semidefinite A."""
-    return _apply("sqrtm", a, "positive semidefinite", torch.sqrt, differences.of_sqrt)
+    return _apply("sqrtm", a, "positive semidefinite", partial(_fractional_power, 0.5))
 
 
 def inv_sqrtm(a: Tensor) -> Tensor:
     """A^−½ for a positive definite A."""
-    return _apply("inv_sqrtm", a, "positive definite", torch.rsqrt, differences.of_inv_sqrt)
+    return _apply("inv_sqrtm", a, "positive definite", torch.rsqrt)
 
 
 def logm(a: Tensor) -> Tensor:
@@ -56,30 +52,30 @@ def logm(a: Tensor) -> Tensor:
 
 def expm(a: Tensor) -> Tensor:
     """The exponential of a symmetric A."""
-    return _apply("expm", a, "symmetric", torch.exp, partial(differences.of_smooth, torch.exp, 1))
+    # Logarithms that cancel leave nothing but their rounding, which needn't be symmetric.
+    return _apply("expm", a, "symmetric", torch.exp, noise=64)
 
 
 def powm(a: Tensor, power: float) -> Tensor:
     """A^power. A fractional power needs a positive semidefinite A, a negative one an inverse."""
     if not (isinstance(power, Real) and math.isfinite(power)):
         raise TypeError(f"powm's power must be a finite number, got {power!r}")
-
-    def fractional_power(w: Tensor) -> Tensor:
-        # The slope at 0 may be infinite. Taken as 0, it drops only changes that raise the rank.
-        return torch.where(w.real > 0, w**power, 0) if w.is_complex() else w**power
-
-    def whole_power(w: Tensor) -> Tensor:
-        # A complex power of a negative number would lose the step that gives its slope.
-        sign = torch.where(w.real < 0, -1, 1)
-        return (w * sign) ** power * sign ** int(power % 2)
-
     if power != int(power):
         domain: Domain = "positive semidefinite" if power > 0 else "positive definite"
-        # A tiny power is almost constant, and a quotient of its values would cancel.
-        g = partial(differences.of_any, fractional_power) if abs(power) < 0.01 else None
-        return _apply("powm", a, domain, fractional_power, g)
+        return _apply("powm", a, domain, partial(_fractional_power, power))
     domain = "symmetric" if power >= 0 else "invertible"
-    return _apply("powm", a, domain, whole_power, partial(differences.of_any, whole_power))
+    return _apply("powm", a, domain, partial(_whole_power, power))
+
+
+def _fractional_power(power: float, w: Tensor) -> Tensor:
+    # The slope at 0 may be infinite. Taken as 0, it drops only changes that raise the rank.
+    return torch.where(w.real > 0, w**power, 0)
+
+
+def _whole_power(power: float, w: Tensor) -> Tensor:
+    # A complex power of a negative number would lose the step that gives its slope.
+    sign = torch.where(w.real < 0, -1, 1)
+    return (w * sign) ** power * sign ** int(power % 2)
 
 
 def covariance(x: Tensor) -> Tensor:
@@ -94,15 +90,16 @@ def covariance(x: Tensor) -> Tensor:
 def partial_correlation(a: Tensor) -> Tensor:
     """−P_ij/√(P_ii·P_jj), with P = A⁻¹ for a positive definite covariance A. The diagonal is 1."""
     name = "partial_correlation"
-    _check_square(name, a)
+    _check_symmetric(name, a)
     with no_autocast(a):
         # The variables' units cancel, so they are taken out before they can cost accuracy.
-        correlation = _correlation(name, _symmetric_part(name, a))
+        correlation = _correlation(name, symmetric_part(at_least_float32(a)))
         p = _apply(name, correlation, "positive definite", torch.reciprocal)
         identity = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
         return (-_correlation(name, p)).masked_fill(identity, 1).to(a.dtype)
 
 
+@on_cpu_if_mps
 def graphical_lasso(a: Tensor, alpha: float, penalise_diagonal: bool = False) -> Tensor:
     """The sparse precision matrix S that maximises log det S − tr(AS) − alpha·Σ|S_ij|.
 
@@ -112,8 +109,8 @@ def graphical_lasso(a: Tensor, alpha: float, penalise_diagonal: bool = False) ->
     name = "graphical_lasso"
     if not (isinstance(alpha, Real) and 0 <= alpha < math.inf):
         raise ValueError(f"{name}'s alpha must be a finite number >= 0, got {alpha!r}")
-    _check_square(name, a)
-    c = _symmetric_part(name, a)
+    _check_symmetric(name, a)
+    c = symmetric_part(at_least_float32(a))
     # A variance of 0 would make S infinite, unless the diagonal is penalised.
     tested = c if penalise_diagonal and alpha else _correlation(name, c)
     domain: Domain = "positive semidefinite" if alpha else "positive definite"
@@ -123,13 +120,14 @@ def graphical_lasso(a: Tensor, alpha: float, penalise_diagonal: bool = False) ->
     return s.view(a.shape).to(a.dtype)
 
 
-def _apply(name: str, a: Tensor, domain: Domain, f: Map, g: Map | None = None) -> Tensor:
-    """f(A), checked. Unless `g` gives its divided differences, f has no scale of its own."""
-    _check_square(name, a)
+@on_cpu_if_mps
+def _apply(name: str, a: Tensor, domain: Domain, f: Map, noise: float = 0) -> Tensor:
+    """f(A), checked. It is exactly symmetric, so that sums of such results are too."""
+    _check_symmetric(name, a, noise)
     decomposition = partial(_decompose_within, name, domain, a.dtype)
-    g = g or partial(differences.of_smooth, f, 0)
     with no_autocast(a):
-        return cast(matrix_function(precise(at_least_float32(a)), f, decomposition, g), a.dtype)
+        result = matrix_function(precise(at_least_float32(a)), f, decomposition)
+        return symmetric_part(result).to(a.dtype)
 
 
 def _check_floating(name: str, a: Tensor) -> None:
@@ -138,28 +136,20 @@ def _check_floating(name: str, a: Tensor) -> None:
         raise TypeError(f"{name} needs a real floating-point tensor, got {kind}")
 
 
-def _check_square(name: str, a: Tensor) -> None:
+def _check_symmetric(name: str, a: Tensor, noise: float = 0) -> None:
+    """A must equal Aᵀ up to rounding. Differences of `noise` times the dtype's ε always pass."""
     _check_floating(name, a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2] or a.shape[-1] == 0:
         raise ValueError(f"{name} needs square matrices (..., d, d), got shape {tuple(a.shape)}")
 
+    def check(a: Tensor) -> tuple[()]:
+        share = max(_ASYMMETRY, torch.finfo(a.dtype).eps)
+        a = at_least_float32(a)
+        allowed = share * a.abs().amax((-2, -1)) + noise * torch.finfo(a.dtype).eps
+        _refuse(name, "symmetric", (a - a.mT).amax((-2, -1)) > allowed, "is not")
+        return ()
 
-def _symmetrised(name: str, given: torch.dtype, a: Tensor) -> Tensor:
-    """(A + Aᵀ)/2, if A is symmetric up to the rounding of the dtype that it was `given` in."""
-    if torch.equal(a, a.mT):
-        return a
-    skew = a.mT - a
-    share = max(_ASYMMETRY, torch.finfo(given).eps)
-    # One look at the whole batch usually settles it.
-    if not skew.max().item() <= share * a.diagonal(0, -2, -1).min().item():
-        _refuse(name, "symmetric", skew.amax((-2, -1)) > share * a.abs().amax((-2, -1)), "is not")
-    return torch.add(a, skew, alpha=0.5)
-
-
-def _symmetric_part(name: str, a: Tensor) -> Tensor:
-    """`_symmetrised` in float32 or better, with a gradient."""
-    on_real_values(lambda values: (_symmetrised(name, a.dtype, values),), a)
-    return torch.lerp(at_least_float32(a), at_least_float32(a).mT, 0.5)
+    on_real_values(check, a)
 
 
 def _correlation(name: str, a: Tensor) -> Tensor:
@@ -179,13 +169,11 @@ def _decompose_within(
     name: str, domain: Domain, given: torch.dtype, a: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`decompose`, for matrices of the domain alone. `given` is the dtype that rounded them."""
-    eigenvalues, u = decompose(_symmetrised(name, given, a))
-    eps = torch.finfo(torch.float64 if given == torch.float64 else torch.float32).eps
-    # The usual case takes one look at the whole batch. The comparisons are false for NaN.
-    low, high = map(Tensor.item, eigenvalues.aminmax()) if eigenvalues.numel() else (1, 1)
-    if high < math.inf and low > (-math.inf if domain == "symmetric" else 2 * eps * high):
-        return eigenvalues, u
+    eigenvalues, u = decompose(a)
     _refuse(name, "finite", ~eigenvalues.isfinite().all(-1), "holds NaN or infinity")
+    if domain == "symmetric":
+        return eigenvalues, u
+    eps = torch.finfo(torch.float64 if given == torch.float64 else torch.float32).eps
     largest = eigenvalues.abs().amax(-1)
     least = eigenvalues.abs().amin(-1) if domain == "invertible" else eigenvalues[..., 0]
     noise = 8 * math.sqrt(a.shape[-1]) * eps * largest

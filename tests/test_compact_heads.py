@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from spdlib import reference
-from spdlib.heads import create_head, factorised, tensor_sketch
+from spdlib.heads import create_head, factorised
 
 NAMES = "bcnn cbp kp lrbp hihca smso run fcbn tkpf netvlad netfv".split()  # noqa: SIM905
 
@@ -103,7 +103,7 @@ def test_cbp_is_a_count_sketch_of_the_outer_product():
     ("degree", "size", "chunk"), [(2, 1, 1), (3, 7, 14), (3, 8, 80), (4, 6, 999)]
 )
 def test_kp_sketches_each_tensor_power_however_it_is_chunked(degree, size, chunk, monkeypatch):
-    monkeypatch.setattr(tensor_sketch, "CPU_CHUNK", chunk)
+    monkeypatch.setattr("spdlib.heads.sketch.CPU_CHUNK", chunk)
     x, pooling = features(3, 5, images=3), perturb(build("kp", 3, degree=degree, size=size))
     unit = normalize(x, dim=1)
     terms = [torch.ones(3, 1), unit.mean(2)] + [

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from spdlib import create_head, linalg, reference
-from spdlib.functional import newton_schulz
+from spdlib.functional import isice, roots
 from spdlib.heads import Head, head_class
 
 MAIN = ["isqrt_cov", "precision", "isice"]
@@ -115,7 +115,6 @@ def penalty_gradient(function, x):
 @pytest.mark.parametrize("name", MAIN)
 def test_a_gradient_penalty_at_a_width_where_the_first_pass_uses_eigh(name, n):
     x, head = correlated_features(1, 96, n).requires_grad_(), create_head(name, 96, dim=None)
-    assert not newton_schulz.products_are_faster(x, 96, 5)
     expected = penalty_gradient(getattr(reference, name), x)
     assert relative_error(penalty_gradient(head, x), expected) < 1e-6
     checkpointed = partial(checkpoint, head, use_reentrant=False)
@@ -170,9 +169,9 @@ class RoundedProducts(TorchDispatchMode):
 @pytest.mark.parametrize("n", [49, 200])
 @pytest.mark.parametrize("products", [False, True], ids=["as on a CPU", "as on a GPU"])
 @pytest.mark.parametrize("name", [*MAIN, "maxexp"])
-def test_tf32_costs_neither_accuracy_nor_float64(name, products, n, matmul_precision, monkeypatch):
-    monkeypatch.setattr(newton_schulz, "products_are_faster", lambda *_: products)
-    x, head = correlated_features(2, 96, n).float(), create_head(name, 96, dim=None)
+def test_tf32_costs_neither_accuracy_nor_float64(name, products, n, matmul_precision):
+    x = correlated_features(2, 96, n).float()
+    head = partial(getattr(isice if name == "isice" else roots, name), products=products)
     expected, expected_gradient = output_and_gradient(getattr(reference, name), x.double())
     with RoundedProducts():
         assert relative_error(head(x), expected) > 1e-4  # Unannounced, the rounding does harm.

@@ -1,8 +1,6 @@
 """spdlib.linalg against SciPy and scikit-learn."""
 
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import correlated_features, output_and_gradient, relative_error
 
-from spdlib import linalg, reference
-from spdlib.functional import decomposition
+from spdlib import laws, linalg, reference
 from spdlib.functional.spectral import matrix_function
 
 SCALES = [1e-12, 1e-8, 1.0, 1e5, 1e12]
@@ -164,7 +161,7 @@ def test_torch_func(function):
         (linalg.inv_sqrtm, [[0, 0], [0, 0]], "index [1] is singular"),
         (partial(linalg.powm, power=0.5), [[0, 1], [1, 0]], "negative eigenvalue"),
         (partial(linalg.powm, power=-2), [[-1, 0], [0, 0]], "needs invertible matrices"),
-        (linalg.expm, [[1, 0.5], [0, 1]], "expm needs symmetric matrices"),
+        (linalg.sqrtm, [[1, 0.5], [0, 1]], "sqrtm needs symmetric matrices"),
         (linalg.expm, [[1, torch.nan], [0, 1]], "NaN or infinity"),
         (linalg.logm, [[1, 0], [0, torch.inf]], "NaN or infinity"),
         (linalg.partial_correlation, [[1, 0], [0, 0]], "a variance <= 0"),
@@ -236,18 +233,11 @@ def test_a_power_of_one_half_is_the_root_also_where_that_is_singular(dtype):
     )
 
 
-def test_a_large_batch_is_shared_among_threads(monkeypatch):
+def test_several_threads_give_the_same_results_on_a_large_batch(monkeypatch):
     a = linalg.covariance(torch.randn(3, 101, 22, 60))
-    expected, eigh, threads = output_and_gradient(linalg.logm, a), torch.linalg.eigh, set()
-
-    def noting(*arguments):
-        threads.add(threading.get_ident())
-        return eigh(*arguments)
-
-    monkeypatch.setattr(torch.linalg, "eigh", noting)
+    expected = output_and_gradient(linalg.logm, a)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     torch.testing.assert_close(output_and_gradient(linalg.logm, a), expected)
-    assert len(threads) > 1
     a[2, 100, 3, 3] = torch.nan
     with pytest.raises(ValueError, match=re.escape("index [2, 100] holds NaN")):
         linalg.logm(a)
@@ -264,13 +254,47 @@ def test_matrices_of_very_different_scales_share_a_batch():
         linalg.inv_sqrtm(skewed)
 
 
-def test_a_large_batch_needs_no_threads_while_python_exits(monkeypatch):
-    a, closed = linalg.covariance(torch.randn(2000, 8, 40)), ThreadPoolExecutor()
-    expected = linalg.logm(a)
-    closed.shutdown()
-    monkeypatch.setattr(decomposition, "_pool", lambda _: closed)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    torch.testing.assert_close(linalg.logm(a), expected)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_frechet_mean_converges(dtype):
+    a = linalg.covariance(correlated_features(37, 7, 30).to(dtype))
+    cancelled = linalg.logm(a) + linalg.logm(linalg.powm(a, -1))
+    assert relative_error(linalg.expm(cancelled), torch.eye(7).expand_as(a)) < 1e-3
+    mean = a.mean(0)
+    for _ in range(60):
+        root, whitener = linalg.sqrtm(mean), linalg.inv_sqrtm(mean)
+        tangent = linalg.logm(whitener @ a @ whitener).mean(0)
+        mean = root @ linalg.expm(tangent) @ root
+    assert tangent.norm() < 1000 * torch.finfo(dtype).eps
+
+
+def test_expm_refuses_asymmetry_that_is_more_than_rounding():
+    for scale in (1e-4, 1, 1e12):
+        with pytest.raises(ValueError, match="expm needs symmetric matrices"):
+            linalg.expm(scale * torch.tensor([[1, 0.5], [0, 1]]))
+
+
+def test_the_primitive_passes_a_plain_gradcheck():
+    a = with_eigenvalues(1, 1, 3).requires_grad_()
+    assert torch.autograd.gradcheck(partial(matrix_function, f=torch.sqrt), a)
+
+
+ON_SQRTM = """
+from spdlib import linalg
+from spdlib.heads import Pooling
+
+class Root(Pooling):
+    def __init__(self, channels):
+        super().__init__()
+        self.out_features = channels**2
+
+    def forward(self, x):
+        return linalg.sqrtm(linalg.covariance(x.flatten(2))).flatten(1)
+"""
+
+
+def test_a_head_built_on_sqrtm_obeys_the_laws(tmp_path, capsys):
+    (tmp_path / "root.py").write_text(ON_SQRTM)
+    assert laws.check(f"{tmp_path / 'root.py'}:Root"), capsys.readouterr().out
 
 
 def test_input_and_output_may_be_changed_in_place_afterwards():

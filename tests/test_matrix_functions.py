@@ -10,7 +10,7 @@ from support import assert_agrees, correlated_features, output_and_gradient, rel
 
 from spdlib import create_head, reference
 from spdlib.functional import roots
-from spdlib.functional.covariance import covariance, gram
+from spdlib.functional.covariance import covariance, gram, gram_triangle
 from spdlib.functional.spectral import matrix_function
 from spdlib.functional.triangle import symmetric_matrix, upper_triangle
 
@@ -23,6 +23,12 @@ def test_triangles_are_row_major_and_reversible(d):
     a = a + a.mT
     assert torch.equal(upper_triangle(a), reference.upper_triangle(a))
     assert torch.equal(symmetric_matrix(upper_triangle(a)), a)
+
+
+@pytest.mark.parametrize("d", [127, 128, 301])
+def test_the_triangle_of_a_wide_gram_matrix(d):
+    x = correlated_features(2, d, 3)
+    assert_agrees(gram_triangle, lambda x: reference.upper_triangle(x @ x.mT), x)
 
 
 def test_covariance():

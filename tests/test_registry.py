@@ -10,7 +10,7 @@ import torch
 
 import spdlib
 from spdlib import create_head, list_heads, register_head
-from spdlib.heads import head_class, head_order, head_source, identifying_options, registry
+from spdlib.heads import head_class, head_order, head_source, registry
 
 OWN = """
 import torch
@@ -28,7 +28,7 @@ class Mine(torch.nn.Module):
 @pytest.mark.parametrize(
     ("name", "options", "words"),
     [
-        ("isise", {}, "unknown head 'isise'; choose from bcnn"),
+        ("isise", {}, "unknown head 'isise'; choose from attentive, bcnn"),
         ("isice", {"sparsty": 1}, "no option 'sparsty'; it accepts: dim, sparsity"),
         ("isice", {"sparsity": -1}, "sparsity must be a finite number >= 0, got -1"),
         ("isice", {"step_size": float("nan")}, "step_size must be a finite number"),
@@ -174,8 +174,37 @@ def test_labels_footnotes_and_order(tmp_path):
     assert [rows[0], *rows[-2:]] == ["gap", "isice", mine]
 
 
-def test_a_later_option_enters_an_id_only_when_it_is_changed():
-    first = {"sparsity": 0.01, "step_size": 1.0, "iterations": 5, "modulate": "none", "beta": 0.0}
-    assert identifying_options("isice", {}) == first
-    assert identifying_options("isice", {"normalise": "root_trace"}) == first
-    assert identifying_options("isice", {"normalise": "trace"}) == first | {"normalise": "trace"}
+@pytest.mark.parametrize("name", list_heads())
+def test_reset_parameters_draws_what_a_new_head_would(name):
+    head, states = create_head(name, 16, dim=None), []
+    for tensor in head.state_dict().values():
+        tensor.fill_(7)
+    for build in (lambda: head.reset_parameters() or head, lambda: create_head(name, 16, dim=None)):
+        torch.manual_seed(1)
+        states.append(build().state_dict())
+    torch.testing.assert_close(*states)
+
+
+@pytest.mark.parametrize("name", ["gem", "cbp", "netvlad", "deepkspd", "attentive"])
+def test_from_pretrained_starts_a_new_head_and_keeps_a_saved_one(name, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class WithHead(transformers.BertPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.bert, self.head = transformers.BertModel(config), create_head(name, 8, dim=None)
+            self.post_init()
+
+    config = transformers.BertConfig(
+        vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    transformers.BertModel(config).save_pretrained(tmp_path / "bare")
+    model, usual = WithHead.from_pretrained(tmp_path / "bare"), create_head(name, 8, dim=None)
+    for key, tensor in usual.state_dict().items():
+        size = model.head.state_dict()[key].float().norm()
+        assert size == pytest.approx(tensor.float().norm(), rel=0.6)
+    for parameter in model.head.parameters():
+        parameter.data += 1
+    model.save_pretrained(tmp_path / "trained")
+    loaded = WithHead.from_pretrained(tmp_path / "trained")
+    torch.testing.assert_close(loaded.head.state_dict(), model.head.state_dict())

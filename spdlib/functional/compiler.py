@@ -1,24 +1,5 @@
-"""What `torch.compile` needs."""
+"""Import this from `spdlib.functional.dtypes`."""
 
-from contextlib import AbstractContextManager
+from spdlib.functional.dtypes import exact_compiled_backward
 
-import torch
-
-from spdlib.functional import dtypes
-
-
-@torch.compiler.assume_constant_result
-def product_format(device_type: str) -> str:
-    """`dtypes.product_format`, read once while tracing, since a graph can't hold a setting."""
-    return dtypes.product_format(device_type)
-
-
-def exact_compiled_backward() -> AbstractContextManager:
-    """A context for the forward pass of a compiled model that runs under autocast.
-
-    By default the compiler builds the backward pass under the caller's autocast, so a head's plain
-    products would be differentiated in half precision. Uncompiled models don't need this.
-    """
-    from torch._functorch import config
-
-    return config.patch(backward_pass_autocast="off")
+__all__ = ["exact_compiled_backward"]

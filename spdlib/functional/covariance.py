@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from spdlib.functional.derivatives import by_hand
-from spdlib.functional.dtypes import no_autocast
+from spdlib.functional.dtypes import no_autocast, product
 from spdlib.functional.normalise import FLOOR
-from spdlib.functional.products import product
-from spdlib.functional.triangle import plus_transpose, upper_triangle
+from spdlib.functional.triangle import plus_transpose, triangle_of_product
 
 
 def centre(x: Tensor) -> Tensor:
@@ -24,7 +23,7 @@ def gram(x: Tensor) -> Tensor:
 
 def gram_triangle(x: Tensor) -> Tensor:
     """The upper triangle of XXᵀ: (..., d, n) -> (..., T)."""
-    return _Gram.apply(x, True) if by_hand(x) else upper_triangle(gram(x))
+    return _Gram.apply(x, True) if by_hand(x) else triangle_of_product(x, x)
 
 
 def covariance(x: Tensor) -> Tensor:
@@ -32,24 +31,17 @@ def covariance(x: Tensor) -> Tensor:
     return gram(centre(x)) / x.shape[-1]
 
 
-def unit_covariance(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
-    """(A, tr Σ) with A = Σ/tr Σ. Without `centred`, XXᵀ/n takes the place of Σ.
+def unit_features(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
+    """(Y, tr Σ) with YYᵀ = Σ/tr Σ. Without `centred`, XXᵀ/n takes the place of Σ.
 
     x is (B, d, n), or (B, k, d/k, n) for k groups that share one trace. The trace has one
-    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles. A caller must be `rederived`.
+    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles.
     """
-    if centred and by_hand(x) and not torch.compiler.is_compiling():
-        a, energy = _UnitCovariance.apply(x)
+    if by_hand(x) and not torch.compiler.is_compiling():
+        y, energy = _UnitFeatures.apply(x, centred)
     else:
-        a, energy = _unit_gram(centre(x) if centred else x)
-    return a, energy.squeeze(-1) / x.shape[-1]
-
-
-def unit_features(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
-    """(Y, tr Σ) with YYᵀ = Σ/tr Σ, in the shapes of `unit_covariance`."""
-    y, n = centre(x) if centred else x, x.shape[-1]
-    energy = y.square().sum(per_image(y), keepdim=True).clamp_min(FLOOR * n)
-    return y * energy.rsqrt(), energy.squeeze(-1) / n
+        y, energy = _unit_features(x, centred)
+    return y, energy.squeeze(-1) / x.shape[-1]
 
 
 def per_image(x: Tensor) -> tuple[int, ...]:
@@ -57,17 +49,10 @@ def per_image(x: Tensor) -> tuple[int, ...]:
     return tuple(range(1, x.ndim))
 
 
-def _unit_gram(y: Tensor) -> tuple[Tensor, Tensor]:
-    a = gram(y)
-    energy = a.diagonal(0, -2, -1)[..., None].sum(per_image(a), keepdim=True)
-    energy = energy.clamp_min(FLOOR * y.shape[-1])
-    return a / energy, energy
-
-
-def _times(h: Tensor, x: Tensor, row_major: bool) -> Tensor:
-    """HX for a symmetric H, in X's memory layout, so that later sums run over matching strides."""
-    with no_autocast(h):
-        return product(h, x) if row_major else product(x.mT, h).mT
+def _unit_features(x: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
+    y = centre(x) if centred else x
+    energy = y.square().sum(per_image(y), keepdim=True).clamp_min(FLOOR * x.shape[-1])
+    return y * energy.rsqrt(), energy
 
 
 class _Gram(torch.autograd.Function):
@@ -82,25 +67,25 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, h: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return _times(plus_transpose(h) if ctx.as_triangle else h + h.mT, x, ctx.row_major), None
+        h = plus_transpose(h) if ctx.as_triangle else h + h.mT
+        with no_autocast(h):  # The gradient gets X's memory layout, which keeps later sums fast.
+            return product(h, x) if ctx.row_major else product(x.mT, h).mT, None
 
 
-class _UnitCovariance(torch.autograd.Function):
-    """This keeps no matrix but X. A gradient of the form MX̄ is centred already."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean = x.mean(-1, keepdim=True)
-        a, energy = _unit_gram(x - mean)
-        ctx.save_for_backward(x, mean, energy)
-        return a, energy
+class _UnitFeatures(torch.autograd.Function):
+    """This keeps Y alone, and takes half of autograd's passes over it."""
 
     @staticmethod
-    @torch.no_grad()
-    def backward(ctx: Any, h: Tensor, grad_energy: Tensor) -> Tensor:
-        x, mean, energy = ctx.saved_tensors
-        y = x - mean
-        grad = _times((h + h.mT).div_(energy), y, y.stride(-1) == 1)
-        along = (grad * y).sum(-1, keepdim=True).sum(per_image(y), keepdim=True) / energy
-        floored = energy <= FLOOR * y.shape[-1]
-        return grad.addcmul_(y, (2 * grad_energy - along).masked_fill_(floored, 0))
+    def forward(ctx: Any, x: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
+        y, energy = _unit_features(x, centred)
+        ctx.save_for_backward(y, energy)
+        ctx.centred = centred
+        return y, energy
+
+    @staticmethod
+    def backward(ctx: Any, h: Tensor, grad_energy: Tensor) -> tuple[Tensor, None]:
+        y, energy = ctx.saved_tensors
+        along = 2 * energy * grad_energy - (h * y).sum(per_image(y), keepdim=True)
+        along = along.masked_fill(energy <= FLOOR * y.shape[-1], 0)
+        grad = torch.addcmul(h, y, along).mul_(energy.rsqrt())
+        return grad.sub_(grad.mean(-1, keepdim=True)) if ctx.centred else grad, None

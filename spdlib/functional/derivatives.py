@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from spdlib.functional.dtypes import autocast_is_on, no_autocast
+
+def autocast_is_on(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def is_transformed(*tensors: Tensor) -> bool:
@@ -81,7 +83,7 @@ class _Rederived(torch.autograd.Function):
         if h is None or not (torch.is_grad_enabled() or autocast_is_on(h)):
             return None, h, *[None] * (len(ctx.needs_input_grad) - 2)
         # The hand-written passes behind `result` now get zeros. They run under no_grad.
-        with no_autocast(h):
+        with torch.autocast("cpu" if h.is_meta else h.device.type, enabled=False):
             return None, None, *torch.func.vjp(ctx.again, *ctx.saved_tensors)[1](h)
 
 

@@ -1,25 +1,23 @@
-"""iSICE, with its loop on the upper triangle."""
+"""iSICE. This is `reference.isice` on upper triangles, with the savings of `isice_bound`."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from spdlib.functional import newton_schulz
-from spdlib.functional.covariance import gram_triangle, unit_covariance, unit_features
-from spdlib.functional.derivatives import may_branch_on, rederived
-from spdlib.functional.isice_bound import INNER_STEPS, Plan, Series, plan_inverses, step_fractions
-from spdlib.functional.isice_shortcut import shortcut
+from spdlib.functional.covariance import gram, gram_triangle, unit_features
+from spdlib.functional.derivatives import is_transformed, may_branch_on, rederived
+from spdlib.functional.dtypes import precise, product
+from spdlib.functional.isice_bound import INNER_STEPS, Plan, Series, plan_steps
 from spdlib.functional.normalise import FLOOR
-from spdlib.functional.products import precise, product
-from spdlib.functional.projected_steps import projected_steps
-from spdlib.functional.spectral import GramFunction, function_of_covariance, working_size
+from spdlib.functional.spectral import working_size
 from spdlib.functional.triangle import (
     add_to_diagonal_,
     side,
     symmetric_matrix,
-    triangle_norm,
     triangle_trace,
     upper_triangle,
 )
@@ -43,81 +41,47 @@ def isice(
     G = inv₇(S) − A and S ← (S₊ + ηᵢ(G − λ))₊ − ((−S)₊ − ηᵢ(G + λ))₊. At the end `normalise`
     divides S by √(tr S), tr S or tr Σ.
 
-    λ and η may be given per image, as (B, 1). `plan` is `plan_inverses` for them or for upper
-    bounds on them. A caller that keeps it lets this function run without reading a tensor's value.
+    λ and η may be given per image, as (B, 1). `plan` is `plan_steps` for them or for upper bounds
+    on them; a compiled caller must bring it. `products` forces matrix products or `eigh`.
     """
     if plan is None:
         largest = [float(torch.as_tensor(value).detach().max()) for value in (sparsity, step_size)]
-        plan = plan_inverses(x.shape[1], largest[0], largest[1], iterations, x.dtype)
-    y = precise(x)
-    if iterations == 0:
-        s, trace = function_of_covariance(y, _inverse(y, working_size(y), products))
-    else:
-        y, trace = unit_covariance(y) if working_size(y) == y.shape[1] else unit_features(y)
-        end = None if products else shortcut(y, sparsity, step_size, plan)
-        s = _ascend(y, sparsity, step_size, plan, products) if end is None else end
+        plan = plan_steps(x.shape[1], largest[0], largest[1], iterations, x.dtype)
+    a, s, trace = _start(precise(x), products)
+    if may_branch_on(s) and len(s):  # The plan was made for the worst features.
+        plan = plan.for_trace(float(triangle_trace(s.detach()).min()))
+
+    for fractions, series in plan.stages:
+        gradient = _inner_inverse(s, series, products).sub_(a)
+        s = projected_steps(s, gradient, sparsity, [step_size * f for f in fractions])
+
     if normalise != "covariance":
         trace = triangle_trace(s).clamp_min(FLOOR)
     return (s * (trace.rsqrt() if normalise == "root_trace" else trace.reciprocal())).to(x.dtype)
 
 
-def _ascend(
-    y: Tensor,
-    sparsity: float | Tensor,
-    step_size: float | Tensor,
-    plan: Plan,
-    products: bool | None,
-) -> Tensor:
-    """The triangle of the last S, from A (B, d, d), or from a Y (B, d, n < d) with A = YYᵀ.
-
-    The steps share the first one's G wherever that provably changes too little.
-    """
-    inverse = _inverse(y, y.shape[-1], products)
-    if y.shape[-1] == y.shape[-2]:
-        s, a = upper_triangle(inverse.direct(y)), upper_triangle(y)
-    else:
-        s, a = inverse.triangle(y), gram_triangle(y)
-    # The plan is for the worst features. Where it is dear, look at these, if looking is free.
-    look = not plan.is_cheapest() and may_branch_on(s) and len(s) > 0
-    if look:
-        trace = float(triangle_trace(s.detach()).min())
-        plan = plan.for_trace(trace)
-    fractions = step_fractions(plan.iterations)
-    g = _inner_inverse(s, plan.series[0], products).sub_(a)
-    shared = plan.shares_gradient
-    if look and not shared:
-        norms = triangle_norm(s.detach()).min(), triangle_norm(g.detach()).max()
-        shared = plan.sharing_error(trace, float(norms[0]), float(norms[1])) <= plan.spare_budget
-    if shared:
-        return projected_steps(s, g, sparsity, step_size, fractions)
-    s = projected_steps(s, g, sparsity, step_size, fractions[:1])
-    for fraction, series in zip(fractions[1:], plan.series[1:], strict=True):
-        g = _inner_inverse(s, series, products).sub_(a)
-        s = projected_steps(s, g, sparsity, step_size, [fraction])
-    return s
-
-
-def _inverse(
-    x: Tensor, size: int, products: bool | None, semidefinite: bool = True
-) -> GramFunction:
-    if products is None:
-        products = newton_schulz.products_are_faster(x, size, INNER_STEPS)
-    return newton_schulz.inverse(INNER_STEPS, products, semidefinite)
+def _start(x: Tensor, products: bool | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The triangles of A = Σ/tr Σ and of inv₇(A), and tr Σ."""
+    size = working_size(x)
+    inverse = newton_schulz.inverse(x, size, INNER_STEPS, products)
+    y, trace = unit_features(x)
+    if size < x.shape[1]:
+        return gram_triangle(y), inverse.triangle(y), trace
+    a = gram(y)
+    return upper_triangle(a), upper_triangle(inverse.direct(a)), trace
 
 
 def _inner_inverse(s: Tensor, series: Series | None, products: bool | None) -> Tensor:
     """The triangle of inv₇(S) = g(S/tr S)/tr S from that of S, which long steps make indefinite."""
     scale = triangle_trace(s).clamp_min(FLOOR).reciprocal()
     if series is None:
-        g = _inverse(s, side(s), products, semidefinite=False)
+        g = newton_schulz.inverse(s, side(s), INNER_STEPS, products, semidefinite=False)
         return upper_triangle(g.direct(symmetric_matrix(s * scale))) * scale
     coefficients, centre, radius = series
-    if len(coefficients) <= 3:  # Up to degree 2 the sum is taken on the triangle, in powers of S.
-        c0, c1, c2 = (*(c / radius**k for k, c in enumerate(coefficients)), 0.0)[:3]
-        total = s * ((c1 - 2 * c2 * centre) * scale.square())
-        if c2:
-            total = torch.addcmul(total, gram_triangle(symmetric_matrix(s)), scale**3, value=c2)
-        return add_to_diagonal_(total, (c0 - c1 * centre + c2 * centre**2) * scale)
+    if len(coefficients) == 2:  # A straight line, as from d = 256, needs no matrix.
+        slope = coefficients[1] / radius
+        intercept = coefficients[0] - slope * centre
+        return add_to_diagonal_(s * (slope * scale.square()), intercept * scale)
     identity = torch.eye(side(s), dtype=s.dtype, device=s.device)
     t = torch.add(symmetric_matrix(s * (scale / radius)), identity, alpha=-centre / radius)
     return upper_triangle(_polynomial(t, identity, coefficients)) * scale
@@ -137,3 +101,47 @@ def _polynomial(t: Tensor, identity: Tensor, coefficients: tuple[float, ...]) ->
         if k and k % m == 0:
             total = product(total, powers[m])
     return total
+
+
+def projected_steps(
+    s: Tensor, gradient: Tensor, sparsity: float | Tensor, steps: Sequence[float | Tensor]
+) -> Tensor:
+    """S after steps of these lengths, all along one gradient. The caller must be `rederived`."""
+    is_learned = isinstance(sparsity, Tensor) or isinstance(steps[0], Tensor)
+    if not (is_learned or torch.compiler.is_compiling() or is_transformed(s)):
+        return _ProjectedSteps.apply(s, gradient, sparsity, steps)
+    for step in steps:
+        positive = (s.relu() + step * (gradient - sparsity)).relu()
+        negative = ((-s).relu() - step * (gradient + sparsity)).relu()
+        s = positive - negative
+    return s
+
+
+class _ProjectedSteps(torch.autograd.Function):
+    """The same steps in place. They are piecewise linear, so only their joint slopes are kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, s: Tensor, gradient: Tensor, sparsity: float, steps: list[float]
+    ) -> Tensor:
+        s, rise, fall = s.clone(), gradient - sparsity, gradient + sparsity
+        positive, negative, kept = (torch.empty_like(s) for _ in range(3))
+        by_s, by_gradient = torch.ones_like(s), torch.zeros_like(s)
+        for step in steps:
+            torch.clamp_min(s, 0, out=positive).add_(rise, alpha=step).clamp_min_(0)
+            torch.clamp_max(s, 0, out=negative).add_(fall, alpha=step).clamp_max_(0)
+            torch.gt(s, 0, out=kept)
+            torch.add(positive, negative, out=s)
+            if any(ctx.needs_input_grad):
+                up, down = positive.gt_(0), negative.lt_(0)  # 1 where the part is active, else 0
+                torch.lerp(down, up, kept, out=kept)  # The old S reaches its own sign's part alone.
+                by_s.mul_(kept)
+                by_gradient.mul_(kept).add_(up.add_(down), alpha=step)
+        ctx.save_for_backward(by_s, by_gradient)
+        return s
+
+    @staticmethod
+    @torch.no_grad()
+    def backward(ctx: Any, h: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        by_s, by_gradient = ctx.saved_tensors
+        return h * by_s, h * by_gradient, None, None

@@ -2,21 +2,18 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from spdlib.functional.covariance import gram
 from spdlib.functional.derivatives import may_branch_on
-from spdlib.functional.differences import Map
-from spdlib.functional.products import product
-from spdlib.functional.spectral import GramFunction, by_eigenvalues
-from spdlib.functional.triangle import upper_triangle
+from spdlib.functional.dtypes import product
+from spdlib.functional.spectral import GramFunction, Map, by_eigenvalues
+from spdlib.functional.triangle import triangle_of_product
 
 Times = Callable[[Tensor, Tensor], Tensor]
-Values = TypeVar("Values", Tensor, np.ndarray)
 
 # Rounding errors in small eigenvalues grow 2.25-fold in each step.
 #: Past this many steps they need float64.
@@ -26,7 +23,7 @@ PRODUCT_STEPS = 24
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def iterate(a: Any, one: Any, times: Callable, steps: int, for_y: bool) -> list[Any]:
+def _iterate(a: Any, one: Any, times: Callable, steps: int, for_y: bool) -> list[Any]:
     """Z₀ … Z_N, or with `for_y` Z₀ … Z_{N−1} and Y_N. `times` multiplies scalars or matrices.
 
     Y₀ = A, Z₀ = I, F = (3I − ZY)/2, Y ← YF, Z ← FZ. Y tends to A^½ and Z to A^−½. Substituting
@@ -46,12 +43,15 @@ def iterate(a: Any, one: Any, times: Callable, steps: int, for_y: bool) -> list[
 
 def scalar_z(a: Any, steps: int) -> Any:
     """z_N(a), entrywise: 1.5^N at 0, and a^−½ once a is well above 2.25^−N."""
-    return iterate(a, a**0, operator.mul, steps, for_y=False)[-1]
+    return _iterate(a, a**0, operator.mul, steps, for_y=False)[-1]
 
 
-def root(steps: int, products: bool) -> GramFunction:
-    """Y_N = a·z_N(a), whose chord is z_N, by matrix products or by one eigendecomposition."""
-    if not products:
+def root(x: Tensor, size: int, steps: int, products: bool | None) -> GramFunction:
+    """Y_N = a·z_N(a), for size×size matrices that are made from x.
+
+    `products` asks for matrix products or for one `eigh`, and None for whichever is faster.
+    """
+    if not (products_are_faster(x, size, steps) if products is None else products):
         return _on_eigenvalues(lambda a: a * scalar_z(a, steps), 0.0, steps)
     return GramFunction(
         lambda a: _on_matrices(a, steps, for_y=True)[-1],
@@ -60,9 +60,11 @@ def root(steps: int, products: bool) -> GramFunction:
     )
 
 
-def inverse(steps: int, products: bool, semidefinite: bool = True) -> GramFunction:
-    """Z_N² = z_N(a)², an inverse that levels off at 2.25^N."""
-    if not products:
+def inverse(
+    x: Tensor, size: int, steps: int, products: bool | None, semidefinite: bool = True
+) -> GramFunction:
+    """Z_N² = z_N(a)², an inverse that levels off at 2.25^N. The arguments are those of `root`."""
+    if not (products_are_faster(x, size, steps) if products is None else products):
         return _on_eigenvalues(lambda a: scalar_z(a, steps) ** 2, 2.25**steps, steps, semidefinite)
 
     def direct(a: Tensor) -> Tensor:
@@ -70,8 +72,8 @@ def inverse(steps: int, products: bool, semidefinite: bool = True) -> GramFuncti
         return product(z, z)
 
     def through_positions(x: Tensor) -> Tensor:
-        # Z_k = 1.5^k·I + A·W_k defines W without a division: W ← 1.5·W − Z³/2. The chord of Z² is
-        # then W(Z + 1.5^N·I).
+        # Z_k = 1.5^k·I + A·W_k defines W without a division: W ← 1.5·W − Z³/2. Then
+        # Z² = 2.25^N·I + A·W(Z + 1.5^N·I).
         *earlier, last = _on_matrices(gram(x.mT), steps)
         w = torch.zeros_like(last)
         for step, z in enumerate(earlier):
@@ -84,19 +86,19 @@ def inverse(steps: int, products: bool, semidefinite: bool = True) -> GramFuncti
 def saturation(power: int, products: bool) -> GramFunction:
     """1 − (1 − a)^power, which rises from 0 with slope `power` and levels off at 1."""
 
-    def by_squaring(a: Tensor, one: Tensor, times: Times, for_chord: bool = False) -> Tensor:
-        """M = I − (I − A)^power, or the chord W with AW = M. Nothing here cancels near 0."""
+    def by_squaring(a: Tensor, one: Tensor, times: Times, for_w: bool = False) -> Tensor:
+        """M = I − (I − A)^power, or the W with AW = M. Nothing here cancels near 0."""
         m, w = a, one.expand_as(a)
         for bit in bin(power)[3:]:
             factor = 2 * one - m
-            m, w = times(m, factor), times(w, factor) if for_chord else w
+            m, w = times(m, factor), times(w, factor) if for_w else w
             if bit == "1":
                 rest = one - m
-                m, w = m + times(a, rest), w + rest if for_chord else w
-        return w if for_chord else m
+                m, w = m + times(a, rest), w + rest if for_w else w
+        return w if for_w else m
 
-    def on_matrices(a: Tensor, for_chord: bool = False) -> Tensor:
-        return by_squaring(a, _identity(a), product, for_chord)
+    def on_matrices(a: Tensor, for_w: bool = False) -> Tensor:
+        return by_squaring(a, _identity(a), product, for_w)
 
     if not products:
         return by_eigenvalues(lambda a: by_squaring(a, a.new_ones(()), torch.mul), 0.0, 1 / power)
@@ -122,10 +124,10 @@ def products_are_faster(x: Tensor, size: int, steps: int, eigh_in_float64: bool 
 
 def _on_eigenvalues(f: Map, at_zero: float, steps: int, semidefinite: bool = True) -> GramFunction:
     function = by_eigenvalues(f, at_zero, 2.25**-steps, semidefinite)
-    return function._replace(direct=lambda a: function.direct(fit_for_eigh(a)).to(a.dtype))
+    return function._replace(direct=lambda a: function.direct(_fit_for_eigh(a)).to(a.dtype))
 
 
-def fit_for_eigh(a: Tensor) -> Tensor:
+def _fit_for_eigh(a: Tensor) -> Tensor:
     """A matrix of trace 1, in float64 if one eigenvalue holds most of that, which is rare.
 
     eigh's error grows with the largest eigenvalue, and would then exceed that of the products.
@@ -135,7 +137,7 @@ def fit_for_eigh(a: Tensor) -> Tensor:
 
 
 def _on_matrices(a: Tensor, steps: int, for_y: bool = False) -> list[Tensor]:
-    first, *others = iterate(a, _identity(a), product, steps, for_y)
+    first, *others = _iterate(a, _identity(a), product, steps, for_y)
     return [first.expand_as(a), *others]
 
 
@@ -144,4 +146,4 @@ def _identity(a: Tensor) -> Tensor:
 
 
 def _sandwich(x: Tensor, middle: Tensor) -> Tensor:
-    return upper_triangle(product(product(x, middle), x.mT))
+    return triangle_of_product(product(x, middle), x)

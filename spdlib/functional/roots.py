@@ -6,32 +6,31 @@ taken over the whole block-diagonal matrix. `products` forces matrix products or
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from spdlib.functional import differences, newton_schulz
+from spdlib.functional import newton_schulz
 from spdlib.functional.covariance import gram, per_image
-from spdlib.functional.decomposition import decompose_semidefinite
 from spdlib.functional.derivatives import rederived
+from spdlib.functional.dtypes import on_cpu_if_mps, precise
 from spdlib.functional.normalise import FLOOR, unit_length
-from spdlib.functional.products import precise
 from spdlib.functional.spectral import (
-    GramFunction,
     by_eigenvalues,
+    decompose_semidefinite,
     function_of_covariance,
     matrix_function,
+    nudged_differences,
     working_size,
 )
-from spdlib.functional.triangle import add_to_diagonal_, symmetric_matrix, upper_triangle
+from spdlib.functional.triangle import add_to_diagonal_, upper_triangle
 
 
 @rederived
 def isqrt_cov(x: Tensor, iterations: int = 5, products: bool | None = None) -> Tensor:
     """√(tr Σ)·Y_N, with Y_N from Newton–Schulz on Σ/tr Σ."""
-    root = _chosen(newton_schulz.root, x, iterations, products)
+    root = newton_schulz.root(x, working_size(x), iterations, products)
     triangle, trace = function_of_covariance(_precise_enough(x, iterations), root)
     return (triangle * trace.sqrt()).to(x.dtype)
 
@@ -39,7 +38,7 @@ def isqrt_cov(x: Tensor, iterations: int = 5, products: bool | None = None) -> T
 @rederived
 def precision(x: Tensor, iterations: int = 7, products: bool | None = None) -> Tensor:
     """Z_N²/tr Σ, with Z_N from Newton–Schulz on Σ/tr Σ."""
-    inverse = _chosen(newton_schulz.inverse, x, iterations, products)
+    inverse = newton_schulz.inverse(x, working_size(x), iterations, products)
     triangle, trace = function_of_covariance(_precise_enough(x, iterations), inverse)
     return (triangle * trace.reciprocal()).to(x.dtype)
 
@@ -57,6 +56,7 @@ def maxexp(
     return function_of_covariance(y, saturation, centred)[0].to(x.dtype)
 
 
+@on_cpu_if_mps
 @rederived
 def mpn_cov(x: Tensor, power: float = 0.5, ridge: float = 1e-3, centred: bool = True) -> Tensor:
     """(Σ + εI)^power, with ε = ridge·tr(Σ)/d. Without `centred`, XXᵀ/n takes the place of Σ."""
@@ -66,6 +66,7 @@ def mpn_cov(x: Tensor, power: float = 0.5, ridge: float = 1e-3, centred: bool = 
     return (triangle * trace**power).to(x.dtype)
 
 
+@on_cpu_if_mps
 @rederived
 def deepcov(x: Tensor, ridge: float = 1e-3) -> Tensor:
     """log(Σ + εI), with ε = ridge·tr(Σ)/d."""
@@ -76,6 +77,7 @@ def deepcov(x: Tensor, ridge: float = 1e-3) -> Tensor:
     return add_to_diagonal_(triangle, (trace * epsilon).log()).to(x.dtype)
 
 
+@on_cpu_if_mps
 def deepkspd(x: Tensor, theta: Tensor | float = 0.1, ridge: float = 1e-3) -> Tensor:
     """log(K + ridge·I), with K_ab = exp(−θ‖r_a − r_b‖²) between the rows of X at unit length."""
     inner = gram(unit_length(precise(x)))
@@ -86,7 +88,7 @@ def deepkspd(x: Tensor, theta: Tensor | float = 0.1, ridge: float = 1e-3) -> Ten
     def logarithm(a: Tensor) -> Tensor:
         return torch.log(a + epsilon)
 
-    g = partial(differences.of_smooth, logarithm, epsilon)
+    g = partial(nudged_differences, logarithm, epsilon)
     return upper_triangle(matrix_function(kernel, logarithm, decompose_semidefinite, g)).to(x.dtype)
 
 
@@ -100,9 +102,9 @@ def frobenius_root(x: Tensor, iterations: int = 5, products: bool | None = None)
     direct = working_size(y) == y.shape[-2]
     small = gram(y if direct else y.mT)  # Both have B's norm.
     norm = torch.linalg.vector_norm(small, dim=per_image(x), keepdim=True).clamp_min(FLOOR)
-    if products is None:  # At a norm of 1, `fit_for_eigh` always asks for float64.
+    if products is None:  # At a norm of 1, `eigh` would always run in float64.
         products = newton_schulz.products_are_faster(y, working_size(y), iterations, direct)
-    root = newton_schulz.root(iterations, products)
+    root = newton_schulz.root(y, working_size(y), iterations, products)
     if direct:
         triangle = upper_triangle(root.direct(small / norm))
     else:
@@ -110,21 +112,8 @@ def frobenius_root(x: Tensor, iterations: int = 5, products: bool | None = None)
     return (triangle * (scale * (norm / x.shape[-1]).sqrt()).squeeze(-1)).to(x.dtype)
 
 
-def bilinear_root(x: Tensor, iterations: int = 5) -> Tensor:
-    """`frobenius_root` as matrices (B, d, d)."""
-    return symmetric_matrix(frobenius_root(x, iterations))
-
-
 def _precise_enough(x: Tensor, iterations: int) -> Tensor:
     return precise(x, iterations > newton_schulz.FLOAT32_STEPS)
-
-
-def _chosen(
-    function: Callable[[int, bool], GramFunction], x: Tensor, steps: int, products: bool | None
-) -> GramFunction:
-    if products is None:
-        products = newton_schulz.products_are_faster(x, working_size(x), steps)
-    return function(steps, products)
 
 
 def _with_ridge(x: Tensor, ridge: float) -> tuple[Tensor, float]:

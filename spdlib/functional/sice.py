@@ -14,6 +14,7 @@ from torch import Tensor
 
 from spdlib.functional.covariance import gram, unit_features
 from spdlib.functional.derivatives import is_transformed, without_second_derivative
+from spdlib.functional.dtypes import on_cpu_if_mps
 from spdlib.functional.triangle import triangle_trace, upper_triangle
 
 #: The relative change per step at which the solver stops. The error is a few times this.
@@ -24,6 +25,7 @@ _OVER_RELAXATION = 1.7
 _LEAST_RESIDUAL = 1e-13
 
 
+@on_cpu_if_mps
 def sice(x: Tensor, sparsity: float = 0.01) -> Tensor:
     """The triangle of S/√(tr S), S = `sparse_inverse` of dΣ/tr Σ: (B, d, n) -> (B, T)."""
     c = gram(unit_features(x.double())[0]) * x.shape[1]

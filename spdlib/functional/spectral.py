@@ -1,70 +1,162 @@
 """The spectral primitive, f(A) = U f(Λ) Uᵀ, and f(XXᵀ) through the smaller of XXᵀ and XᵀX."""
 
+import functools
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spdlib.functional import differences
-from spdlib.functional.covariance import gram, unit_covariance, unit_features
-from spdlib.functional.decomposition import (
-    Decomposition,
-    decompose,
-    decompose_keeping_signs,
-    decompose_semidefinite,
-)
+from spdlib.functional.covariance import gram, unit_features
 from spdlib.functional.derivatives import (
     displacement,
     is_transformed,
+    may_branch_on,
     on_real_values,
     without_second_derivative,
 )
-from spdlib.functional.differences import Map
-from spdlib.functional.dtypes import cast, no_autocast
-from spdlib.functional.products import product
-from spdlib.functional.triangle import add_to_diagonal_, plus_transpose, upper_triangle
+from spdlib.functional.dtypes import no_autocast, product
+from spdlib.functional.triangle import (
+    add_to_diagonal_,
+    plus_transpose,
+    triangle_of_product,
+    upper_triangle,
+)
 
-#: A chord is taken this many knees from 0. That changes it as little, and leaves float64 8 digits.
-NEAR_ZERO = 1e-8
+Map = Callable[[Tensor], Tensor]
+#: Symmetric matrices -> (their eigenvalues in rising order, their eigenvectors as columns)
+Decomposition = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+#: Up to this side LAPACK uses one thread, and torch gives it one matrix after another.
+_SEQUENTIAL_SIDE = 25
+#: These take about 3 ms. After an operation, OpenMP's threads hold the other cores for that long.
+_ENTRIES_PER_THREAD = 45_000
+#: A relative change that float32 can't see, and across which a float64 quotient keeps 8 digits.
+_NUDGE = 1e-8
+
+
+def decompose(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The `Decomposition` of any symmetric matrix. One that isn't finite gets NaN eigenvalues."""
+    try:
+        eigenvalues, u = _eigh_on_cpu(a) if a.is_cpu else torch.linalg.eigh(a)
+        if a.is_meta or math.isfinite(u.sum()):
+            return eigenvalues, u
+    except torch.linalg.LinAlgError:
+        pass
+    # In float32 eigh sometimes fails on finite matrices, such as those with many equal eigenvalues.
+    # It also fails on NaN and infinity, which a loss scaler needs to reach the loss.
+    eigenvalues, u = torch.linalg.eigh(a.double().nan_to_num(0.0, 0.0, 0.0))
+    return eigenvalues + (0 * a).sum((-2, -1))[..., None], u.to(a.dtype)
+
+
+def decompose_semidefinite(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The `Decomposition` of a matrix whose negative eigenvalues can only be rounding errors."""
+    eigenvalues, u = decompose(a)
+    return eigenvalues.clamp_min(0), u
+
+
+def decompose_keeping_signs(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Only eigenvalues that are negative by no more than rounding become 0. Λ is in float64."""
+    eigenvalues, u = decompose(a)
+    noise = 8 * torch.finfo(a.dtype).eps * eigenvalues[..., -1:]
+    return torch.where(eigenvalues < -noise, eigenvalues, eigenvalues.clamp_min(0)).double(), u
+
+
+def _eigh_on_cpu(a: Tensor) -> tuple[Tensor, Tensor]:
+    """`eigh`, with a batch of small matrices shared among torch's number of threads."""
+    wanted = min(a.numel() // _ENTRIES_PER_THREAD, torch.get_num_threads())
+    if wanted < 2 or a.shape[-1] > _SEQUENTIAL_SIDE or not may_branch_on(a):
+        # This reads a's lower triangle, as eigh(a) does, and is about 5% faster.
+        return torch.linalg.eigh(a.mT, "U")
+    first, *others = a.detach().flatten(0, -3).mT.chunk(wanted)
+    try:
+        started = [_pool(os.getpid()).submit(torch.linalg.eigh, part, "U") for part in others]
+    except RuntimeError:  # While Python exits, a pool takes no more work.
+        return torch.linalg.eigh(a.mT, "U")
+    parts = [torch.linalg.eigh(first, "U"), *(part.result() for part in started)]
+    eigenvalues = torch.cat([values for values, _ in parts]).view(a.shape[:-1])
+    return eigenvalues, torch.cat([u.mT for _, u in parts]).view(a.shape).mT
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked one has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="spdlib")
+
+
+def divided_differences(f: Map, eigenvalues: Tensor) -> Tensor:
+    """G_ij = (f(λᵢ) − f(λⱼ))/(λᵢ − λⱼ) in float64, or f′(λᵢ) at a tie: (..., d) -> (..., d, d).
+
+    The quotient cancels near a tie. So the mean of the two slopes takes its place wherever they
+    agree to within the quotient's rounding error. f must accept complex numbers.
+    """
+    at = eigenvalues.double()
+    # f(λ + ih) = f(λ) + ih·f′(λ) to rounding, so one call gives values and slopes.
+    stepped = f(at + 1e-100j)
+    value, half_slope = stepped.real.contiguous(), stepped.imag / 2e-100
+    size = value.abs() + half_slope.abs() * at.abs().amax(-1, keepdim=True)
+    rounding = 16 * torch.finfo(torch.float64).eps * size[..., None]
+    gap, rise = at[..., None] - at[..., None, :], value[..., None] - value[..., None, :]
+    mean_slope = half_slope[..., None] + half_slope[..., None, :]
+    distinct = torch.addcmul(rise, mean_slope, gap, value=-1).abs_() > rounding
+    return torch.where(distinct, rise.div_(gap), mean_slope, out=gap)
+
+
+def nudged_differences(f: Map, scale: float, eigenvalues: Tensor) -> Tensor:
+    """`divided_differences` in fewer steps, for an f that is straight well below |λ| + `scale`.
+
+    Two float32 numbers are equal, or at least 6·10⁻⁸ of their size apart. So moving λᵢ by 10⁻⁸ of
+    its size, in float64, breaks every tie and makes no new one.
+    """
+    if eigenvalues.dtype != torch.float32:
+        return divided_differences(f, eigenvalues)
+    at = (eigenvalues + scale).sub_(scale).double()  # Near 0 they could lie closer than the nudge.
+    nudged = at + _NUDGE * (at.abs() + scale)
+    at_nudged, at_plain = f(torch.stack([nudged, at]))
+    rise = at_nudged[..., None] - at_plain[..., None, :]
+    return rise.div_(nudged[..., None] - at[..., None, :])
 
 
 def matrix_function(
     a: Tensor,
     f: Map,
     decomposition: Decomposition = decompose_keeping_signs,
-    divided_differences: Map | None = None,
-    is_rederived: bool = False,
+    differences: Map | None = None,
 ) -> Tensor:
-    """f(A) for symmetric matrices (..., d, d), with a gradient that is right at ties.
+    """f of the symmetric part of A (..., d, d), with a gradient that is right at ties.
 
-    The gradient is Daleckii and Krein's, U(G ∘ UᵀHU)Uᵀ, where H is the symmetric part of the one
-    that arrives. `f` acts entrywise and has no parameters to learn. Unless `divided_differences`
-    gives G from the eigenvalues, f must accept complex numbers, as arithmetic, sqrt and log do.
-    Nothing is checked here: `spdlib.linalg` does that for a user's matrices.
-
-    A caller that `is_rederived` sees to H's symmetry and to second derivatives itself.
+    The gradient is Daleckii and Krein's, U(G ∘ UᵀHU)Uᵀ, for the H that arrives. `f` acts entrywise
+    and has no parameters to learn. Unless `differences` gives G from the eigenvalues, f must accept
+    complex numbers, as arithmetic, sqrt and log do. Nothing is checked here: `spdlib.linalg` does
+    that for a user's matrices.
     """
-    g = divided_differences or partial(differences.of_any, f)
+    g = differences or partial(divided_differences, f)
+    return _matrix_function(symmetric_part(a), f, decomposition, g, is_rederived=False)
+
+
+def _matrix_function(
+    a: Tensor, f: Map, decomposition: Decomposition, g: Map, is_rederived: bool
+) -> Tensor:
+    """f(A) for a symmetric A. A caller that `is_rederived` sees to second derivatives itself."""
     if is_transformed(a):
         eigenvalues, u = on_real_values(decomposition, a)
-        return u @ _in_eigenbasis(torch.lerp(a, a.mT, 0.5), eigenvalues, u, f, g) @ u.mT
-    if a.requires_grad:
-        return _MatrixFunction.apply(a, f, g, decomposition, is_rederived)[0]
-    eigenvalues, u = decomposition(a)
-    return composed(u, f(eigenvalues))
+        return u @ _in_eigenbasis(a, eigenvalues, u, f, g) @ u.mT
+    return _MatrixFunction.apply(a, f, g, decomposition, is_rederived)[0]
 
 
-def composed(v: Tensor, values: Tensor) -> Tensor:
-    """V diag(values) Vᵀ."""
-    return product(v * cast(values, v.dtype).unsqueeze(-2), v.mT)
+def symmetric_part(a: Tensor) -> Tensor:
+    return (a + a.mT) / 2
 
 
 class GramFunction(NamedTuple):
     """A function f of XXᵀ, by two routes.
 
-    With the chord h(a) = (f(a) − f(0))/a, f(XXᵀ) = f(0)·I + X·h(XᵀX)·Xᵀ exactly. So with few
-    positions the matrix to work on is n×n, whatever d is.
+    With h(a) = (f(a) − f(0))/a, f(XXᵀ) = f(0)·I + X·h(XᵀX)·Xᵀ exactly. So with few positions the
+    matrix to work on is n×n, whatever d is.
     """
 
     #: A -> f(A)
@@ -74,39 +166,41 @@ class GramFunction(NamedTuple):
     at_zero: float
 
     def triangle(self, x: Tensor) -> Tensor:
-        """The triangle of f(XXᵀ), through the positions."""
+        """The triangle of f(XXᵀ), by the cheaper route."""
+        if working_size(x) == x.shape[-2]:
+            return upper_triangle(self.direct(gram(x)))
         triangle = self.through_positions(x)
         if self.at_zero:
             triangle = add_to_diagonal_(triangle, x.new_full((1,), self.at_zero))
         return triangle
 
 
-def by_eigenvalues(f: Map, at_zero: float, knee: float, semidefinite: bool = True) -> GramFunction:
-    """The `GramFunction` of a scalar function f that bends near 0 on the scale `knee`."""
+def by_eigenvalues(f: Map, at_zero: float, scale: float, semidefinite: bool = True) -> GramFunction:
+    """The `GramFunction` of a scalar function f that is nearly straight from 0 to `scale`."""
 
-    def chord(a: Tensor) -> Tensor:
-        a = (a if a.is_complex() else a.double()) + NEAR_ZERO * knee
+    def h(a: Tensor) -> Tensor:
+        a = (a if a.is_complex() else a.double()) + _NUDGE * scale  # This avoids 0/0.
         return (f(a) - at_zero) / a
 
-    of_f, of_chord = (partial(differences.of_smooth, function, knee) for function in (f, chord))
+    of_f, of_h = (partial(nudged_differences, function, scale) for function in (f, h))
 
     def through_positions(x: Tensor) -> Tensor:
         if not is_transformed(x):
-            return _ThroughPositions.apply(x, chord, of_chord)
+            return _ThroughPositions.apply(x, h, of_h)
         small = gram(x.mT)
         eigenvalues, u = on_real_values(decompose_semidefinite, small)
         v = x @ u
-        return upper_triangle(v @ _in_eigenbasis(small, eigenvalues, u, chord, of_chord) @ v.mT)
+        return upper_triangle(v @ _in_eigenbasis(small, eigenvalues, u, h, of_h) @ v.mT)
 
     def direct(a: Tensor) -> Tensor:
         decomposition = decompose_semidefinite if semidefinite else decompose
-        return matrix_function(a, lambda w: f(w.double()), decomposition, of_f, is_rederived=True)
+        return _matrix_function(a, lambda w: f(w.double()), decomposition, of_f, is_rederived=True)
 
     return GramFunction(direct, through_positions, at_zero)
 
 
 def working_size(x: Tensor) -> int:
-    """The side of the matrix that `function_of_covariance` works on: n where that pays, else d."""
+    """The side of the matrix that a `GramFunction` works on: n where that pays, else d."""
     d, n = x.shape[-2:]
     # The route through the positions takes more products, and a GPU pays for each launch.
     return n if n <= (0.8 if x.is_cpu else 0.5) * d else d
@@ -115,10 +209,7 @@ def working_size(x: Tensor) -> int:
 def function_of_covariance(
     x: Tensor, f: GramFunction, centred: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """(The triangle of f(Σ/tr Σ), tr Σ), in the terms of `unit_covariance`."""
-    if working_size(x) == x.shape[-2]:
-        a, trace = unit_covariance(x, centred)
-        return upper_triangle(f.direct(a)), trace
+    """(The triangle of f(Σ/tr Σ), tr Σ), in the terms of `unit_features`."""
     y, trace = unit_features(x, centred)
     return f.triangle(y), trace
 
@@ -140,18 +231,16 @@ class _MatrixFunction(torch.autograd.Function):
         eigenvalues, u = decomposition(a)
         ctx.save_for_backward(eigenvalues, u)
         ctx.g, ctx.is_rederived = g, is_rederived
-        return composed(u, f(eigenvalues)), eigenvalues
+        return product(u * f(eigenvalues).to(u.dtype).unsqueeze(-2), u.mT), eigenvalues
 
     @staticmethod
     def backward(ctx: Any, h: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         eigenvalues, u = ctx.saved_tensors
-        if not ctx.is_rederived:
-            h = torch.lerp(h, h.mT, 0.5)
-        slopes, u_t = cast(ctx.g(eigenvalues.detach()), u.dtype), u.mT
+        slopes, u_t = ctx.g(eigenvalues.detach()).to(u.dtype), u.mT
         with no_autocast(h):
             gradient = product(product(u, product(product(u_t, h), u).mul_(slopes)), u_t)
         if torch.is_grad_enabled() and not ctx.is_rederived:
-            gradient = without_second_derivative(gradient, cast(eigenvalues, u.dtype)[..., None])
+            gradient = without_second_derivative(gradient, eigenvalues.to(u.dtype)[..., None])
         return gradient, None, None, None, None
 
 
@@ -164,7 +253,7 @@ class _ThroughPositions(torch.autograd.Function):
         v, values = product(x, u), f(eigenvalues).to(x.dtype)
         ctx.save_for_backward(eigenvalues, u, v, values)
         ctx.g = g
-        return upper_triangle(composed(v, values))
+        return triangle_of_product(v * values.unsqueeze(-2), v)
 
     @staticmethod
     @torch.no_grad()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spdlib.functional.derivatives import by_hand, is_transformed
+from spdlib.functional.dtypes import product
 
 _Table = Callable[[int, torch.device], Tensor]
 
@@ -53,7 +54,7 @@ def _symmetric_index(d: int, device: torch.device) -> Tensor:
 
 
 @_cached
-def diagonal_index(d: int, device: torch.device) -> Tensor:
+def _diagonal_index(d: int, device: torch.device) -> Tensor:
     """The places of the d diagonal entries in the triangle."""
     i = torch.arange(d, device=device)
     return place(i, i, d)
@@ -75,6 +76,19 @@ def upper_triangle(a: Tensor) -> Tensor:
     if by_hand(a):
         return _UpperTriangle.apply(a)
     return _take(a.flatten(-2), _upper_index(a.shape[-1], a.device))
+
+
+def triangle_of_product(a: Tensor, b: Tensor) -> Tensor:
+    """The upper triangle of ABᵀ: (..., d, n) twice -> (..., T).
+
+    A CPU saves up to a third of the time by leaving out the lower left quarter, again and again.
+    """
+    d, half = a.shape[-2], a.shape[-2] // 2
+    if d < 128 or not a.is_cpu or by_hand(a, b):
+        return upper_triangle(product(a, b.mT))
+    places = _upper_index(d, a.device)[: triangle_size(d) - triangle_size(d - half)]
+    top = _take(product(a[..., :half, :], b.mT).flatten(-2), places)
+    return torch.cat([top, triangle_of_product(a[..., half:, :], b[..., half:, :])], -1)
 
 
 class _UpperTriangle(torch.autograd.Function):
@@ -106,18 +120,12 @@ def plus_transpose(triangle: Tensor) -> Tensor:
 
 def add_to_diagonal_(triangle: Tensor, value: Tensor) -> Tensor:
     """The triangle of A + value·I, for `value` of shape (..., 1). It may overwrite that of A."""
-    index = diagonal_index(side(triangle), triangle.device)
+    index = _diagonal_index(side(triangle), triangle.device)
     add = triangle.index_add if is_transformed() else triangle.index_add_
     return add(-1, index, value.expand(*triangle.shape[:-1], len(index)))
 
 
 def triangle_trace(triangle: Tensor) -> Tensor:
     """tr A from A's triangle: (..., T) -> (..., 1)."""
-    index = diagonal_index(side(triangle), triangle.device)
+    index = _diagonal_index(side(triangle), triangle.device)
     return triangle.index_select(-1, index).sum(-1, keepdim=True)
-
-
-def triangle_norm(triangle: Tensor) -> Tensor:
-    """The Frobenius norm of A from A's triangle: (..., T) -> (...)."""
-    diagonal = triangle.index_select(-1, diagonal_index(side(triangle), triangle.device))
-    return (2 * triangle.square().sum(-1) - diagonal.square().sum(-1)).sqrt()

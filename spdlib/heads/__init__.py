@@ -1,6 +1,6 @@
 """The heads, by family. Importing a family registers its heads."""
 
-from spdlib.heads import average, bilinear, codebook, factorised, later, matrix, partial, sketch  # noqa: F401
+from spdlib.heads import average, bilinear, factorised, matrix, partial, sketch  # noqa: F401
 from spdlib.heads.base import Head
 from spdlib.heads.pooling import Pooling
 from spdlib.heads.registry import (
@@ -9,7 +9,6 @@ from spdlib.heads.registry import (
     head_order,
     head_settings,
     head_source,
-    identifying_options,
     list_heads,
     register_head,
 )
@@ -22,7 +21,6 @@ __all__ = [
     "head_order",
     "head_settings",
     "head_source",
-    "identifying_options",
     "list_heads",
     "register_head",
 ]

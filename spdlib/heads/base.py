@@ -1,14 +1,14 @@
 """What every head shares: the reduction layer, layouts, weights and the rules for precision."""
 
-from itertools import chain
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from spdlib.functional.dtypes import at_least_float32, autocast_is_on, no_autocast
+from spdlib.functional.derivatives import autocast_is_on
+from spdlib.functional.dtypes import at_least_float32, no_autocast
 from spdlib.functional.triangle import symmetric_matrix
-from spdlib.heads.pooling import Pooling
+from spdlib.heads.pooling import Pooling, named_tensors
 from spdlib.heads.weights import by_selection, normalise_within, position_weights
 
 Layout = Literal["channels", "tokens"]
@@ -36,11 +36,20 @@ class Head(nn.Module):
         if dim is not None:
             # Stacked layers are reduced apart, so that the pooling can still weigh them.
             conv = nn.Conv2d(in_channels, dim, 1, bias=False, groups=pooling.layers)
-            nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+            _initialise(conv)
             self.reduction = nn.Sequential(conv, nn.BatchNorm2d(dim), nn.ReLU(inplace=True))
         self.pooling = pooling
         # Its dtype records a cast, of which a head without weights would keep no other trace.
         self.register_buffer("_cast", torch.zeros(()), persistent=False)
+
+    def reset_parameters(self) -> None:
+        """Draw all starting values anew, as after `to_empty`."""
+        for layer in self.reduction.children():
+            if isinstance(layer, nn.Conv2d):
+                _initialise(layer)
+            elif isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
+                layer.reset_parameters()
+        self.pooling.reset_parameters()
 
     @property
     def penalty(self) -> Tensor | float:
@@ -114,13 +123,17 @@ class Head(nn.Module):
         if self._cast.dtype == x.dtype:
             return _pool(self.pooling, x, weights)
         call = _PoolingCall(self.pooling)
-        state = dict(chain(call.named_parameters(), call.named_buffers()))
+        state = named_tensors(call)
         lent = {name: t.to(x.dtype) for name, t in state.items() if t.is_floating_point()}
         pooled = torch.func.functional_call(call, lent, (x, weights))
         for name, buffer in call.named_buffers():
             if self.training and name in lent:  # Running statistics may have moved.
                 buffer.detach().copy_(lent[name].detach())
         return pooled
+
+
+def _initialise(conv: nn.Conv2d) -> None:
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
 
 
 def _pool(pooling: Pooling, x: Tensor, weights: Tensor | None) -> Tensor:

@@ -1,14 +1,16 @@
-"""Heads that return a bilinear matrix XXᵀ/n, after the signed root and at unit length (post)."""
+"""Heads that work on the entries of XXᵀ/n. "post" is the signed root, and then unit length."""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
 from spdlib.functional.covariance import gram, gram_triangle
 from spdlib.functional.normalise import post, unit_length
-from spdlib.functional.triangle import triangle_size
+from spdlib.functional.triangle import triangle_size, upper_triangle
 from spdlib.heads.options import Fraction, Size
 from spdlib.heads.pooling import MomentPooling
-from spdlib.heads.registry import register_head
+from spdlib.heads.registry import built_in
 
 
 def _bilinear_vector(x: Tensor) -> Tensor:
@@ -16,7 +18,7 @@ def _bilinear_vector(x: Tensor) -> Tensor:
     return post(gram_triangle(x) / x.shape[-1])
 
 
-@register_head("bcnn")
+@built_in("bcnn")
 class Bilinear(MomentPooling):
     """post(XXᵀ/n) (Lin, RoyChowdhury and Maji, 2015), on the triangle alone. Size d(d+1)/2."""
 
@@ -31,7 +33,7 @@ class Bilinear(MomentPooling):
         return _bilinear_vector(x.flatten(2))
 
 
-@register_head("lrbp")
+@built_in("lrbp")
 class LowRankBilinear(MomentPooling):
     """Low-rank bilinear pooling (Kong and Fowlkes, 2017): post(ZZᵀ/n), of size m(m+1)/2.
 
@@ -53,14 +55,14 @@ class LowRankBilinear(MomentPooling):
 
     def start_from_data(self, x: Tensor) -> None:
         """P's rows become the leading eigenvectors of the positions' second moment."""
-        _, vectors = torch.linalg.eigh(gram(x.flatten(2)).sum(0).double())
+        _, vectors = torch.linalg.eigh(gram(x.flatten(2)).sum(0).cpu().double())
         self.projection.copy_(vectors.T.flip(0)[: len(self.projection)])
 
     def forward(self, x: Tensor) -> Tensor:
         return _bilinear_vector(self.projection.to(x.dtype).expand(len(x), -1, -1) @ x.flatten(2))
 
 
-@register_head("run")
+@built_in("run")
 class RankOneUpdate(MomentPooling):
     """post(X′X′ᵀ/n), with X′ = X − damping·vvᵀX (Yu, Cai and Li, 2020). Size d(d+1)/2.
 
@@ -86,3 +88,30 @@ class RankOneUpdate(MomentPooling):
             # Rescaling halfway keeps the squared length of XXᵀv within float32's range.
             v = unit_length(unit_length(v @ x) @ x.mT)
         return _bilinear_vector(torch.addcmul(x, v.mT, v @ x, value=-self.damping))
+
+
+@built_in("deepbdc")
+class BrownianDistance(MomentPooling):
+    """DeepBDC: the distances between channels, doubly centred (Xie et al., 2022). Size d(d+1)/2.
+
+    A_ab = √(τ‖r_a − r_b‖²/n + 10⁻⁵) for the rows r of X, where τ is learned, from 1/2. A's row
+    means and column means are subtracted, and its overall mean is added.
+    """
+
+    label = "DeepBDC"
+    channel_layout = "triangle"
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(0.5)))
+        self.out_features = triangle_size(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(2)
+        inner = gram(x - x.mean(1, keepdim=True))  # The same distances, with less to cancel.
+        lengths = inner.diagonal(dim1=1, dim2=2)[..., None]
+        squares = torch.add(lengths + lengths.mT, inner, alpha=-2).relu()
+        a = (squares * (self.log_temperature.exp() / x.shape[2]) + 1e-5).sqrt()
+        means = a.mean(2, keepdim=True)
+        offsets = means - means.mean(1, keepdim=True) / 2
+        return upper_triangle(a - (offsets + offsets.mT))

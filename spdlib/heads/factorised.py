@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from spdlib.functional.covariance import centre, gram
-from spdlib.functional.normalise import post, signed_root
+from spdlib.functional.normalise import post, signed_root, unit_length
 from spdlib.heads.options import Size
 from spdlib.heads.pooling import BatchNorm, MomentPooling, Pooling, WeightedPooling
-from spdlib.heads.registry import register_head
-from spdlib.heads.sketch import Degree
-from spdlib.heads.tensor_sketch import random_signs
+from spdlib.heads.registry import built_in
+from spdlib.heads.sketch import Degree, random_signs
 from spdlib.heads.weights import as_counts, mean_and_deviations, normalise_within, root
 
 #: Entries of a projected batch made at a time on a CPU, where larger ones fall out of the cache.
@@ -38,7 +37,7 @@ def summed_products(x: Tensor, factors: Tensor, power: int = 1) -> Tensor:
     return torch.cat(sums, 1)
 
 
-@register_head("hihca")
+@built_in("hihca")
 class HigherOrderIntegration(WeightedPooling):
     """post(Σᵢ (W₁xᵢ) ∘ … ∘ (W_r xᵢ)), r = degree, over two layers (Cai, Zuo and Zhang, 2017).
 
@@ -77,7 +76,7 @@ class HigherOrderIntegration(WeightedPooling):
         return post(torch.cat(terms, 1))
 
 
-@register_head("smso")
+@built_in("smso")
 class StatisticallyMotivated(Pooling):
     """BN(√(2·w_jᵀΣw_j)) for `size` learned directions w_j (Yu and Salzmann, 2018).
 
@@ -114,7 +113,7 @@ class StatisticallyMotivated(Pooling):
         return signed_root(2 * variances)
 
 
-@register_head("tkpf")
+@built_in("tkpf")
 class KroneckerFactorised(MomentPooling):
     """post of the mean of (RX)(LX)ᵀ/n over `pairs` learned L and R (Yu, Cai and Li, 2022).
 
@@ -147,3 +146,44 @@ class KroneckerFactorised(MomentPooling):
             rx = right.expand(len(x), -1, -1) @ x.unflatten(1, (-1, self.blocks)).flatten(2)
             products.append(rx.unflatten(2, (self.blocks, -1)).flatten(1, 2) @ lx.flatten(1, 2).mT)
         return post(torch.stack(products).mean(0).flatten(1) / x.shape[2])
+
+
+@built_in("moment_probing")
+class MomentProbing(WeightedPooling):
+    """Moment Probing: cross-products between groups of channels, convolved (Gao et al., 2023).
+
+    The positions are projected to `groups` groups of `width` channels, which share a layer norm.
+    Each group, less its overall mean, is multiplied with the next, and the columns of the product
+    are scaled to unit length. The products form an image, which passes a 3×3 convolution of stride
+    2, a GELU and another such convolution. The size is (groups − 1)·((width − 3) // 4)².
+    """
+
+    label = "Moment Probing"
+    caveat = "The second-order branch alone: the authors average its logits with the class token's."
+    needs_training = True
+    default_dim = None
+
+    def __init__(self, channels: int, groups: Size = 4, width: Size = 128) -> None:
+        super().__init__()
+        if groups < 2 or width < 7:
+            raise ValueError(
+                f"moment_probing needs groups >= 2 and width >= 7, got {groups} and {width}"
+            )
+        self.projection = nn.Linear(channels, groups * width)
+        self.norm = nn.LayerNorm(width)
+        self.convolutions = nn.Sequential(
+            nn.Conv2d(groups - 1, groups - 1, 3, stride=2, bias=False),
+            nn.GELU(),
+            nn.Conv2d(groups - 1, groups - 1, 3, stride=2, bias=False),
+        )
+        self.groups = groups
+        self.out_features = (groups - 1) * ((width - 3) // 4) ** 2
+
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        h = self.projection(x.flatten(2).mT).unflatten(2, (self.groups, -1))
+        h = self.norm(h.transpose(1, 2))  # (B, groups, n, width)
+        share = 1.0 if weights is None else weights[..., None]
+        h = h - (h.mean(3, keepdim=True) * share).mean(2, keepdim=True)
+        first = h[:, :-1] if weights is None else h[:, :-1] * share
+        products = unit_length(first.mT @ h[:, 1:], dim=2)
+        return self.convolutions(products).flatten(1)

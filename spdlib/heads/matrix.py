@@ -13,7 +13,7 @@ from spdlib.functional.redro import redro
 from spdlib.functional.triangle import triangle_size, upper_triangle
 from spdlib.heads.options import Fraction, NonNegative, Positive, Size, Steps
 from spdlib.heads.pooling import CovariancePooling, MomentPooling
-from spdlib.heads.registry import register_head
+from spdlib.heads.registry import built_in
 
 Evaluation = Literal["full", "fixed", "scaled"]
 
@@ -54,13 +54,14 @@ class GroupedPooling(MomentPooling):
             return self.pool(x)
         if not self.training and self.redro_eval == "scaled":
             d = x.shape[1]
-            kept = x.new_full((d, d), (d // self.redro - 1) / (d - 1))
-            return self.pool(x) * upper_triangle(kept.fill_diagonal_(1))
+            chance = (d // self.redro - 1) / (d - 1)
+            diagonal = upper_triangle(torch.eye(d, dtype=x.dtype, device=x.device))
+            return self.pool(x) * diagonal.clamp_min(chance)
         draw = torch.randperm if self.training else torch.arange
         return redro(x, self.pool, draw(x.shape[1], device=x.device), self.redro)
 
 
-@register_head("isqrt_cov")
+@built_in("isqrt_cov")
 class IterativeRoot(GroupedPooling, CovariancePooling):
     """iSQRT-COV: √(tr Σ)·Y_N, with Y_N from N Newton–Schulz steps on Σ/tr Σ."""
 
@@ -77,7 +78,7 @@ class IterativeRoot(GroupedPooling, CovariancePooling):
         return roots.isqrt_cov(x, self.iterations)
 
 
-@register_head("improved_bcnn")
+@built_in("improved_bcnn")
 class ImprovedBilinear(GroupedPooling):
     """Improved BCNN: post(√‖B‖·Y_N), with Y_N from N Newton–Schulz steps on B/‖B‖, B = XXᵀ/n.
 
@@ -100,7 +101,7 @@ class ImprovedBilinear(GroupedPooling):
         return post(super().forward(x))
 
 
-@register_head("mpn_cov")
+@built_in("mpn_cov")
 class MatrixPower(GroupedPooling, CovariancePooling):
     """MPN-COV: (Σ + εI)^power, with ε = ridge·tr(Σ)/d."""
 
@@ -123,7 +124,7 @@ class MatrixPower(GroupedPooling, CovariancePooling):
         return roots.mpn_cov(x, self.power, self.ridge)
 
 
-@register_head("deepcov")
+@built_in("deepcov")
 class MatrixLogarithm(GroupedPooling, CovariancePooling):
     """DeepCOV: log(Σ + εI), with ε = ridge·tr(Σ)/d."""
 
@@ -144,7 +145,7 @@ class MatrixLogarithm(GroupedPooling, CovariancePooling):
         return roots.deepcov(x, self.ridge)
 
 
-@register_head("deepkspd")
+@built_in("deepkspd")
 class KernelLogarithm(GroupedPooling):
     """DeepKSPD: log(K + ridge·I), where K is a Gaussian kernel between the channels.
 
@@ -170,3 +171,47 @@ class KernelLogarithm(GroupedPooling):
 
     def pool(self, x: Tensor) -> Tensor:
         return roots.deepkspd(x, self.log_theta.to(x.dtype).exp(), self.ridge)
+
+
+@built_in("maxexp")
+class MaxExp(CovariancePooling):
+    """Spectral MaxExp: I − (I − Σ/tr Σ)^power (Koniusz and Zhang, 2021). Size d(d+1)/2.
+
+    Without `centred`, XXᵀ/n takes the place of Σ, as in the paper.
+    """
+
+    label = "MaxExp"
+    caveat = "Not checked against the paper, which does not centre and takes powers of 20 to 100."
+    channel_layout = "triangle"
+    scale_degree = 0
+
+    def __init__(self, channels: int, power: Size = 150, centred: bool = True) -> None:
+        super().__init__()
+        self.power, self.ignores_mean = power, centred
+        self.least_positions = 2 if centred else 1
+        self.out_features = triangle_size(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return roots.maxexp(x.flatten(2), self.power, centred=self.ignores_mean)
+
+
+@built_in("g2denet")
+class GaussianEmbedding(MomentPooling):
+    """G²DeNet: the root of [[Σ + μμᵀ, μ], [μᵀ, 1]] (Wang, Li and Zhang, 2017). Size (d+1)(d+2)/2.
+
+    μ is the mean of the xᵢ. `ridge` adds that share of the mean eigenvalue to the diagonal.
+    """
+
+    label = "G²DeNet"
+    caveat = "Not checked against the paper."
+    is_triangle = True
+
+    def __init__(self, channels: int, ridge: NonNegative = 0.0) -> None:
+        super().__init__()
+        self.ridge = ridge
+        self.out_features = triangle_size(channels + 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The matrix is XXᵀ/n of the features with one more channel, of ones.
+        x = nn.functional.pad(x.flatten(2), (0, 0, 0, 1), value=1.0)
+        return roots.mpn_cov(x, 0.5, self.ridge, centred=False)

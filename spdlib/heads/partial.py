@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from spdlib.functional import roots
 from spdlib.functional.isice import Normalisation, isice
-from spdlib.functional.isice_bound import ERROR_BUDGET, plan_inverses
+from spdlib.functional.isice_bound import ERROR_BUDGET, plan_steps
 from spdlib.functional.normalise import FLOOR
 from spdlib.functional.sice import sice
 from spdlib.functional.triangle import triangle_size
 from spdlib.heads.options import Count, NonNegative, Positive, Steps
 from spdlib.heads.pooling import CovariancePooling
-from spdlib.heads.registry import register_head
+from spdlib.heads.registry import built_in
 
 
-@register_head("precision")
+@built_in("precision")
 class Precision(CovariancePooling):
     """Z_N²/tr Σ, with Z_N from N Newton–Schulz steps on Σ/tr Σ. Size d(d+1)/2.
 
@@ -37,7 +37,7 @@ class Precision(CovariancePooling):
         return roots.precision(x.flatten(2), self.iterations)
 
 
-@register_head("sice")
+@built_in("sice")
 class ConvergedSice(CovariancePooling):
     """SICE: S/√(tr S) for the S that maximises log det S − tr(CS) − λ‖S‖₁. Size d(d+1)/2.
 
@@ -78,7 +78,7 @@ class Modulator(nn.Module):
         return self.limit * torch.sigmoid(self.gain * (self.perceptron(grid) - self.shift))
 
 
-@register_head("isice")
+@built_in("isice")
 class IterativeSice(CovariancePooling):
     """iSICE: S/√(tr S) after `iterations` projected gradient steps from the truncated inverse.
 
@@ -92,7 +92,6 @@ class IterativeSice(CovariancePooling):
     """
 
     label = "iSICE"
-    later_options = ("normalise",)
     channel_layout = "triangle"
     scale_degree: float | None = 0
 
@@ -122,11 +121,18 @@ class IterativeSice(CovariancePooling):
             self.modulators["step_size"] = Modulator(step_size := 2.0, gain=1.5, shift=0.0)
         if modulate in ("sparsity", "both"):
             self.modulators["sparsity"] = Modulator(sparsity := 0.09, gain=5.0, shift=0.005)
-        self._settings = {"sparsity": sparsity, "step_size": step_size}
-        self._plans = {
-            dtype: plan_inverses(channels, sparsity, step_size, iterations, dtype)
-            for dtype in ERROR_BUDGET
-        }
+        self.channels, self.sparsity, self.step_size = channels, sparsity, step_size
+        self._make_plans()
+
+    def _make_plans(self) -> None:
+        """Plan ahead of `forward`, in which a compiler could not."""
+        settings = self.channels, self.sparsity, self.step_size, self.iterations
+        self._plans = {dtype: plan_steps(*settings, dtype) for dtype in ERROR_BUDGET}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("sparsity", "step_size", "iterations") and hasattr(self, "_plans"):
+            self._make_plans()
 
     @classmethod
     def footnotes(cls, options: Mapping[str, Any]) -> list[str]:
@@ -140,11 +146,10 @@ class IterativeSice(CovariancePooling):
         if self.beta and self.training:
             means = torch.cat(list(predicted.values()), 1).mean(0)
             self.penalty = -self.beta * means.clamp_min(FLOOR).log().sum()
-        settings = {**self._settings, **predicted}
         return isice(
             x.flatten(2),
-            settings["sparsity"],
-            settings["step_size"],
+            predicted.get("sparsity", self.sparsity),
+            predicted.get("step_size", self.step_size),
             self.iterations,
             self.normalise,
             self._plans[x.dtype],

@@ -1,12 +1,15 @@
 """The class that every method of pooling derives from, and what it declares of itself."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from spdlib.heads.weights import mean_and_deviations
+
+_HUGGING_FACE_MARK = "_is_hf_initialized"
 
 
 class Pooling(nn.Module):
@@ -27,8 +30,6 @@ class Pooling(nn.Module):
     caveat: ClassVar[str] = ""
     #: With fewer positions the output says nothing of the image. Heads that centre need 2.
     least_positions: int = 1
-    #: Options that were added after runs had been saved. At their defaults they enter no run's id.
-    later_options: ClassVar[tuple[str, ...]] = ()
     #: Its parameters are meant to be trained, and under the probe they stay at their random start.
     needs_training: bool = False
     #: It has a method `weighted`. Without one it takes masks, but no unequal weights.
@@ -44,6 +45,11 @@ class Pooling(nn.Module):
     scale_degree: float | None = None
     #: A term for the training loss, set by the last forward pass in training mode.
     penalty: Tensor | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        pooling = super().__new__(cls)
+        vars(pooling).update(_arguments=(args, kwargs), _is_unset=torch.empty(0).is_meta)
+        return pooling
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -75,9 +81,35 @@ class Pooling(nn.Module):
         """
         raise NotImplementedError
 
+    def reset_parameters(self) -> None:
+        """Give all parameters and buffers the values that a newly built head would have."""
+        self._reset(named_tensors(self))
+
+    @torch.no_grad()
+    def _reset(self, tensors: Mapping[str, Tensor]) -> None:
+        args, kwargs = vars(self)["_arguments"]
+        fresh = named_tensors(type(self)(*args, **kwargs))
+        for name, tensor in tensors.items():
+            tensor.copy_(fresh[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Hugging Face's `from_pretrained` builds a model without values, and then fills in those of
+        # the checkpoint and of layers that it knows. It marks what it has loaded or visited.
+        if name == _HUGGING_FACE_MARK and vars(self)["_is_unset"]:
+            self._reset(
+                {key: t for key, t in named_tensors(self).items() if not getattr(t, name, False)}
+            )
+            vars(self)["_is_unset"] = any(t.is_meta for t in named_tensors(self).values())
+
     def __getstate__(self) -> dict[str, Any]:
         # A tensor with a history can't be copied, and weight averaging copies models.
         return {**super().__getstate__(), "penalty": None}
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A module's parameters and buffers."""
+    return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
 class MomentPooling(Pooling):

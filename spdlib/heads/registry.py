@@ -1,8 +1,8 @@
 """Find heads by name, or in a user's file, and build them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import nn
 
@@ -12,26 +12,32 @@ from spdlib.heads.pooling import Pooling
 from spdlib.heads.user_files import class_source, execute, file_source
 
 Dim = int | Literal["auto"] | None
-_Class = TypeVar("_Class", bound=type[nn.Module])
 _REGISTRY: dict[str, type[Pooling]] = {}
-# Read at registration: the file may change later, but the class in memory does not.
+# The text of users' heads. It is read at registration: the file may change later, but the
+# class in memory does not.
 _SOURCES: dict[str, str] = {}
 
 
-def register_head(name: str) -> Callable[[_Class], _Class]:
+def built_in[Class: type[Pooling]](name: str) -> Callable[[Class], Class]:
+    """`register_head` for spdlib's own heads, whose names no other class can take."""
+
+    def register(pooling: Class) -> Class:
+        _REGISTRY[name] = pooling
+        return pooling
+
+    return register
+
+
+def register_head[Class: type[nn.Module]](name: str) -> Callable[[Class], Class]:
     """A class decorator that makes a pooling module available to `create_head` as `name`."""
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f'expected a name, as in @register_head("my_head"), got {name!r}')
 
-    def register(pooling: _Class) -> _Class:
+    def register(pooling: Class) -> Class:
         # The same class may come again: notebook cells and edited files are rerun.
-        if name in _REGISTRY and (
-            _REGISTRY[name].__name__ != pooling.__name__ or _is_built_in(_REGISTRY[name])
-        ):
+        if _is_built_in(name) or _REGISTRY.get(name, pooling).__name__ != pooling.__name__:
             raise ValueError(f"a head named {name!r} is already registered; choose another name")
-        _REGISTRY[name] = _as_pooling(pooling)
-        if not _is_built_in(pooling):
-            _SOURCES[name] = class_source(pooling)
+        _REGISTRY[name], _SOURCES[name] = _as_pooling(pooling), class_source(pooling)
         return pooling
 
     return register
@@ -65,7 +71,8 @@ def head_class(name: str) -> type[Pooling]:
 
 def head_source(name: str) -> str | None:
     """The text that defines a user's head as it will run, for run ids; None for a built-in one."""
-    if _is_built_in(head_class(name)):
+    head_class(name)  # This refuses an unknown name.
+    if _is_built_in(name):
         return None
     if name not in _SOURCES:
         return file_source(Path(name.rpartition(":")[0]))
@@ -89,17 +96,6 @@ def head_settings(name: str, dim: Dim = "auto", **options: Any) -> tuple[int | N
     return width, complete_options(name, pooling, options)
 
 
-def identifying_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that enter a run's id: all but the `later_options` at their defaults."""
-    pooling = head_class(name)
-    parameters = option_parameters(pooling)
-    return {
-        option: value
-        for option, value in complete_options(name, pooling, options).items()
-        if option not in pooling.later_options or value != parameters[option].default
-    }
-
-
 def create_head(
     name: str, in_channels: int, dim: Dim = "auto", layout: Layout = "channels", **options: Any
 ) -> Head:
@@ -117,8 +113,8 @@ def create_head(
     return Head(in_channels, width, pooling, checked("layout", layout, Layout))
 
 
-def _is_built_in(pooling: type) -> bool:
-    return pooling.__module__.startswith("spdlib.heads.")
+def _is_built_in(name: str) -> bool:
+    return name in _REGISTRY and name not in _SOURCES
 
 
 def _as_pooling(candidate: Any) -> type[Pooling]:

@@ -15,6 +15,7 @@ from spdlib.laws.tools import (
     features,
     output_and_gradient,
     random_like,
+    relative_error,
     require,
     require_close,
     variants,
@@ -22,12 +23,11 @@ from spdlib.laws.tools import (
 )
 
 Function = Callable[[Tensor], Tensor]
-_STEP = 1e-6
 
 
-def _slope(function: Function, x: Tensor, direction: Tensor) -> Tensor:
+def _slope(function: Function, x: Tensor, direction: Tensor, step: float = 1e-6) -> Tensor:
     """The derivative along `direction`, by central differences."""
-    return (function(x + _STEP * direction) - function(x - _STEP * direction)) / (2 * _STEP)
+    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
 
 def _loss(head: Function, x: Tensor) -> Tensor:
@@ -44,9 +44,14 @@ def _gradient(loss: Function, x: Tensor) -> Tensor:
 def _compare_with_differences(function: Function, x: Tensor, what: str) -> None:
     output, computed = output_and_gradient(function, x)
     directions = [random_like(x, seed) for seed in range(2, 6)]
-    actual = [(computed * direction).sum() for direction in directions]
-    expected = [(_slope(function, x, v) * random_like(output)).sum() for v in directions]
-    require_close(torch.stack(actual), torch.stack(expected), what, 1e-3)
+    actual = torch.stack([(computed * direction).sum() for direction in directions])
+    # A short step seldom crosses a kink. A long one gets past the rounding in a singular root.
+    for step in (1e-6, 1e-4):
+        slopes = torch.stack([_slope(function, x, v, step) for v in directions])
+        expected = (slopes * random_like(output)).flatten(1).sum(1)
+        if relative_error(actual, expected) <= 1e-3:
+            return
+    require_close(actual, expected, what, 1e-3)
 
 
 def gradient(name: str) -> None:

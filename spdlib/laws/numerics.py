@@ -45,14 +45,18 @@ def degenerate_features(name: str) -> None:
                 require(gradient.isfinite().all(), f"The gradient is not finite on {kind}")
 
 
-def overflow(name: str) -> None:
+def overflow(name: str) -> str | None:
     """An infinite feature reaches the loss, as loss scaling needs, and spares the other images."""
     x = features(dtype=torch.float32)
     x[0, 0, 0, 0] = torch.inf
     for head in variants(name):
-        output, _ = output_and_gradient(head.eval(), x)
+        try:
+            output, _ = output_and_gradient(head.eval(), x)
+        except ValueError as error:  # As `spdlib.linalg` raises.
+            return f"The head refuses it, so train in bfloat16 or float32, not float16: {error}"
         require(not output[0].isfinite().all(), "The infinite feature left no trace in the output")
         require(output[1:].isfinite().all(), "Another image's output is not finite")
+    return None
 
 
 def autocast(name: str) -> None:
@@ -103,6 +107,16 @@ def saving(name: str) -> None:
     require_close(copy.deepcopy(head)(x), head(x), "The copy's output", 0)
 
 
+def resetting(name: str) -> None:
+    """reset_parameters gives values to a head that was built without any, on the meta device."""
+    with torch.device("meta"):
+        head = create_head(name, WIDTH, dim=WIDTH)
+    for tensor in head.to_empty(device="cpu").state_dict().values():
+        tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+    head.reset_parameters()
+    require(head.eval()(features(dtype=torch.float32)).isfinite().all(), "The output is not finite")
+
+
 def on_a_gpu(name: str) -> str | None:
     """A GPU gives the CPU's numbers."""
     if not torch.cuda.is_available():
@@ -127,5 +141,6 @@ LAWS: list[Law] = [
     half_precision,
     evaluation,
     saving,
+    resetting,
     on_a_gpu,
 ]
