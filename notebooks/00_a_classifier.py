@@ -48,7 +48,7 @@ from spdlib import create_head
 from spdlib.backbone import create_backbone
 from spdlib.datasets import demo
 from spdlib.notebook.teaching import as_batch, check
-from spdlib.probe.ridge import KernelRidge
+from spdlib.probe.ridge import Ridge
 from spdlib.report import head_colour, save_figure, use_style
 
 use_style()
@@ -159,8 +159,8 @@ def accuracy(pooled):
 
 
 v = prepare(mean(x))[train]
-alpha, _ = KernelRidge(v @ v.T, targets, torch.ones(len(v))).solve(PENALTY)
-check("these are the weights of spdlib's probe", weights(v), v.T @ alpha)
+solved, _ = Ridge(v, labels[train], classes=10).solve(PENALTY)
+check("these are the weights of spdlib's probe", weights(v), solved)
 
 scores = {"mean": accuracy(mean(x)), "covariance": accuracy(covariance(x))}
 scores["root"] = accuracy(root(x))

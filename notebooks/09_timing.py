@@ -43,9 +43,10 @@ import pandas as pd
 import seaborn as sns
 import torch
 
-from spdlib.benchmark.clock import default_device, describe
+from spdlib.benchmark.clock import describe
 from spdlib.benchmark.layers import MAIN_HEADS, against_reference, redro_times
 from spdlib.grid import Grid
+from spdlib.inference.device import choose_device
 from spdlib.report import head_colour, head_label, save_figure, save_table, use_style
 from spdlib.report.comparison import NOT_RUN, placeholder
 from spdlib.report.names import backbone_label, dataset_label
@@ -54,7 +55,7 @@ from spdlib.report.results import load_results, method_notes, read_published, se
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
 torch.set_num_threads(threads)
-device = default_device()
+device = choose_device("auto", fall_back=True)
 on_gpu = device.type == "cuda"
 machine = f"Timed on: {describe(device)}."
 

@@ -5,11 +5,22 @@ import torch
 from support import relative_error
 
 from spdlib import create_head, list_heads
-from spdlib.benchmark.clock import kept_bytes
-from spdlib.benchmark.features import real_features
-from spdlib.benchmark.layers import MAIN_HEADS, against_reference, literal, redro_times
+from spdlib.benchmark.clock import kept_bytes, race
+from spdlib.benchmark.layers import (
+    MAIN_HEADS,
+    against_reference,
+    literal,
+    real_features,
+    redro_times,
+)
 
 CPU = torch.device("cpu")
+
+
+def test_every_timed_call_follows_a_call_of_its_own():
+    order = []
+    race({name: lambda name=name: order.append(name) for name in "ab"}, CPU, 0)
+    assert "".join(order) == "aabb" * 3
 
 
 def test_kept_bytes_counts_a_storage_once():

@@ -186,7 +186,8 @@ def test_a_batch_of_gradients(n):
     assert relative_error(together, torch.stack(each)) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+@pytest.mark.filterwarnings("ignore")
 def test_a_traced_head_does_not_keep_its_first_input():
     head, (first, second) = create_head("isice", 64, dim=None), torch.randn(2, 2, 64, 5, 5)
     assert relative_error(torch.jit.trace(head, first)(second), head(second)) < 2e-5

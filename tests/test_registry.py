@@ -201,8 +201,8 @@ def test_from_pretrained_starts_a_new_head_and_keeps_a_saved_one(name, tmp_path)
     transformers.BertModel(config).save_pretrained(tmp_path / "bare")
     model, usual = WithHead.from_pretrained(tmp_path / "bare"), create_head(name, 8, dim=None)
     for key, tensor in usual.state_dict().items():
-        size = model.head.state_dict()[key].float().norm()
-        assert size == pytest.approx(tensor.float().norm(), rel=0.6)
+        size = model.head.state_dict()[key].float().norm().item()
+        assert size == pytest.approx(tensor.float().norm().item(), rel=0.6)
     for parameter in model.head.parameters():
         parameter.data += 1
     model.save_pretrained(tmp_path / "trained")

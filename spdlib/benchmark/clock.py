@@ -4,16 +4,12 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Layer = Callable[[Tensor], Tensor]
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def describe(device: torch.device) -> str:
@@ -25,35 +21,30 @@ def describe(device: torch.device) -> str:
 
 
 def now(device: torch.device) -> float:
+    """Seconds. With one CPU thread they are this process's, which other programs don't disturb."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
-def _spent(device: torch.device) -> float:
-    """`now`, or with one CPU thread the process's CPU time, which other programs don't disturb."""
-    alone = device.type == "cpu" and torch.get_num_threads() == 1
-    return time.process_time() if alone else now(device)
+    is_alone = device.type == "cpu" and torch.get_num_threads() == 1
+    return time.process_time() if is_alone else time.perf_counter()
 
 
 def race(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
-) -> dict[str, float]:
+    calls: Mapping[Any, Callable[[], object]], device: torch.device, seconds: float
+) -> dict[Any, float]:
     """Each call's median time in milliseconds, over at least 3 rounds and about `seconds`.
 
-    The calls alternate strictly, so that a busy spell of the machine slows them all alike, and
-    none finds the caches as it left them.
+    The calls take turns, so that a busy spell of the machine slows them all alike. A turn is two
+    calls, of which the second is timed. The first pays for what the one before it left behind,
+    above all freed memory, which the allocator returns to the system only later.
     """
-    for call in calls.values():
-        call()
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    clock = partial(_spent, device)
-    rounds, end = 0, clock() + seconds
-    while rounds < 3 or clock() < end:
+    times: dict[Any, list[float]] = {name: [] for name in calls}
+    rounds, end = 0, now(device) + seconds
+    while rounds < 3 or now(device) < end:
         for name, call in calls.items():
-            start = clock()
             call()
-            times[name].append(clock() - start)
+            start = now(device)
+            call()
+            times[name].append(now(device) - start)
         rounds += 1
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
 
@@ -71,10 +62,10 @@ def passes(
     leaf, upstream = x.detach().requires_grad_(), torch.randn_like(infer())
 
     def train() -> None:
-        start = 0.0 if forward_times is None else _spent(x.device)
+        start = 0.0 if forward_times is None else now(x.device)
         output = layer(leaf)
         if forward_times is not None:
-            forward_times.append(1000 * (_spent(x.device) - start))
+            forward_times.append(1000 * (now(x.device) - start))
         torch.autograd.grad(output, leaf, upstream)
 
     return train

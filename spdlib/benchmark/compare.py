@@ -1,19 +1,17 @@
-"""The whole of `make compare`: beside the short script that it replaces, and its checks' share."""
+"""The whole of `make compare`, beside the short script that it replaces."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 from huggingface_hub.constants import HF_HOME
 
-from spdlib import scaffold
-from spdlib.benchmark.checks import KINDS, write_files
 from spdlib.benchmark.layers import Row
+from spdlib.cli.workbook import workbook_files
 from spdlib.datasets import load_dataset, recognise
 from spdlib.datasets.demo import PHOTOGRAPHS, patch_boxes, photograph
 
@@ -41,13 +39,10 @@ classifier = make_pipeline(StandardScaler(), LogisticRegressionCV())
 print(100 * classifier.fit(features(train), train_labels).score(features(test), test_labels))
 """
 
-SETS = [*((kind, 1000) for kind in KINDS), ("JPEG 500×375", 10_000)]
-#: These go into the notebook's first cell of code, and after its last.
-START_METER = "\n# %%\nfrom spdlib.benchmark.checks import Meter\n\nmeter = Meter()\n"
-READ_METER = "\n# %%\nmeter.write(comparison, Path('meter.json'))\n"
+BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 
 
-def against_a_script(data: Path | None = None, backbone: str = "resnet18.a1_in1k") -> Iterator[Row]:
+def against_a_script(data: Path | None = None, backbone: str = BACKBONE) -> Row:
     """CPU seconds from a cold start, and test accuracy, on `data` or on 1,000 built-in JPEGs."""
     with tempfile.TemporaryDirectory() as scratch:
         workbook = Path(scratch)
@@ -56,7 +51,9 @@ def against_a_script(data: Path | None = None, backbone: str = "resnet18.a1_in1k
         lists: list[list] = []
         for split in (dataset.train, dataset.test):
             lists += [[str(dataset.root / path) for path in split.paths], split.labels]
-        _write_workbook(workbook)
+        for name, content in workbook_files().items():
+            (workbook / name).parent.mkdir(parents=True, exist_ok=True)
+            (workbook / name).write_bytes(content)
 
         script = [sys.executable, "-W", "ignore", "-c", SCRIPT, backbone]
         theirs, accuracy = _cpu_seconds(script, workbook, json.dumps(lists))
@@ -64,7 +61,7 @@ def against_a_script(data: Path | None = None, backbone: str = "resnet18.a1_in1k
             ["make", "compare", f"DATA={data}", f"BACKBONES={backbone}"], workbook
         )
         summary = json.loads((workbook / "build/compare/summary.json").read_bytes())
-    yield {
+    return {
         "images": len(dataset.images),
         "backbone": backbone,
         "script s": theirs,
@@ -72,42 +69,7 @@ def against_a_script(data: Path | None = None, backbone: str = "resnet18.a1_in1k
         "× script": ours / theirs,
         "script's top-1": float(accuracy),
         "our top-1": summary["test_accuracy"],
-        "winner": f"{summary['head']} on {'+'.join(summary['sources'])}",
     }
-
-
-def cost_of_checks(
-    sets: Sequence[tuple[str, int]] = SETS, backbone: str = "resnet18.a1_in1k"
-) -> Iterator[Row]:
-    """What the checks add to a cold `make compare`, on each (kind of file, number of images)."""
-    for kind, count in sets:
-        with tempfile.TemporaryDirectory() as scratch:
-            workbook = Path(scratch)
-            size = write_files(workbook / "images", kind, count)
-            _write_workbook(workbook)
-            notebook = workbook / "notebooks/11_your_images.py"
-            source = notebook.read_text(encoding="utf-8").replace("\n# %%\n", START_METER, 1)
-            notebook.write_text(source + READ_METER, encoding="utf-8")
-            command = ["make", "compare", "DATA=images", f"BACKBONES={backbone}"]
-            whole, _ = _cpu_seconds(command, workbook)
-            meter = json.loads((workbook / "meter.json").read_bytes())
-        whole, checks = whole - meter["spared"], meter["checks"] - meter["spared"]
-        yield {
-            "files": kind,
-            "images": count,
-            "MB each": size / count / 1e6,
-            "make compare s": whole,
-            "checks s": checks,
-            "% added": 100 * checks / (whole - checks),
-            "decoded once": meter["decoded once"],
-            "peak GB": meter["peak bytes"] / 1e9,
-        }
-
-
-def _write_workbook(folder: Path) -> None:
-    for name, content in scaffold.workbook_files().items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
 
 
 def _cpu_seconds(command: list[str], folder: Path, text: str = "") -> tuple[float, str]:

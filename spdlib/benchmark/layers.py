@@ -1,49 +1,52 @@
-"""Heads alone, in float32 and without their reduction layer, beside `spdlib.reference`."""
+"""Heads in float32 beside `spdlib.reference`, and inside a whole training step."""
 
+import functools
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import skimage.data
+import timm
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, interpolate
 
 from spdlib import reference
 from spdlib.benchmark.clock import Layer, kept_bytes, passes, race
-from spdlib.benchmark.features import real_features
 from spdlib.heads import create_head
+from spdlib.model import create_model
 
 Row = dict[str, Any]
 #: (batch, d, side of the feature map)
 Shape = tuple[int, int, int]
 
 MAIN_HEADS = ["isqrt_cov", "precision", "isice"]
-CPU_SHAPES = [(8, 256, 14), (8, 256, 28), (4, 512, 14), (1, 1024, 14)]
-GPU_SHAPES = [(64, 256, 14), (64, 256, 28), (32, 512, 14), (32, 1024, 14)]
-ISICE_SHAPES = [
-    (32, 32, 14),
-    (8, 48, 14),
-    (32, 48, 14),
-    (8, 96, 7),
-    (32, 96, 7),
-    (8, 128, 14),
-    (8, 256, 14),
-    (4, 384, 14),
-    (4, 512, 14),
-    (1, 1024, 14),
-]
-MASK_SHAPES = [(16, 32, 7), (8, 256, 14)]
-SWEEP_SHAPES = [
-    (1, 32, 7),
-    (128, 32, 7),
-    (2, 48, 56),
-    (16, 64, 14),
-    (1, 96, 9),
-    (8, 128, 20),
-    (3, 192, 13),
-    (1, 320, 56),
-    (1, 768, 7),
-]
+PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket"]
+
+
+@functools.cache
+def _stages() -> list[Tensor]:
+    """ResNet-50's four stages at 448 pixels, coarsest first: sides 14, 28, 56 and 112."""
+    network: Any = timm.create_model("resnet50.a1_in1k", pretrained=True, features_only=True).eval()
+    mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
+    images = [torch.tensor(getattr(skimage.data, name)()) / 255 for name in PHOTOGRAPHS]
+    batch = [((image - mean) / std).permute(2, 0, 1)[None] for image in images]
+    batch = [interpolate(x, 448, mode="bilinear", antialias=True) for x in batch]
+    with torch.no_grad():
+        return network(torch.cat(batch))[:0:-1]
+
+
+def real_features(batch: int, d: int, side: int, device: torch.device) -> Tensor:
+    """(batch, d, side, side): the coarsest stage that is large enough, through a new reduction.
+
+    Random numbers would not do, because an eigensolver's speed depends on the spectrum.
+    """
+    stage = next(stage for stage in _stages() if stage.shape[-1] >= side)[..., :side, :side]
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        features = create_head("gap", stage.shape[1], dim=d).reduction(stage)
+    return features[torch.arange(batch) % len(features)].contiguous().to(device)
 
 
 def literal(head: str, k: int = 1) -> Layer | None:
@@ -90,40 +93,6 @@ def against_reference(
         yield row
 
 
-def isice_over_precision(
-    shapes: Iterable[Shape], device: torch.device, seconds: float
-) -> Iterator[Row]:
-    """What iSICE's steps cost, forward + backward, over the inverse that they start from."""
-    for batch, d, side in shapes:
-        x = real_features(batch, d, side, device)
-        heads = {name: create_head(name, d, dim=None).to(device) for name in ("precision", "isice")}
-        times = race({f"{name} ms": passes(f, x) for name, f in heads.items()}, device, seconds)
-        ratio = times["isice ms"] / times["precision ms"]
-        yield {"d": d, "n": side**2, "batch": batch, **times, "ratio": ratio}
-
-
-def masks_and_tokens(
-    heads: Iterable[str], shapes: Iterable[Shape], device: torch.device, seconds: float
-) -> Iterator[Row]:
-    """Forward + backward on a map in milliseconds, and relative to that on tokens and with a mask.
-
-    The mask keeps from half to all of the positions, and another number for each image.
-    """
-    for (batch, d, side), name in itertools.product(shapes, heads):
-        x, n = real_features(batch, d, side, device), side**2
-        head = create_head(name, d, dim=None).to(device)
-        on_tokens = create_head(name, d, dim=None, layout="tokens").to(device)
-        mask = torch.arange(n) < torch.linspace(n / 2, n, batch)[:, None]
-        calls = {
-            "map": passes(head, x),
-            "tokens": passes(on_tokens, x.flatten(2).mT.contiguous()),
-            "mask": passes(partial(head, mask=mask.view(-1, side, side).to(device)), x),
-        }
-        times = race(calls, device, seconds)
-        row: Row = {"head": name, "d": d, "n": n, "batch": batch, "map ms": times["map"]}
-        yield row | {f"× {kind}": times[kind] / times["map"] for kind in ("tokens", "mask")}
-
-
 def redro_times(
     methods: Iterable[tuple[str, int]], shape: Shape, device: torch.device, seconds: float
 ) -> Iterator[Row]:
@@ -135,10 +104,38 @@ def redro_times(
         layers[head, k, "fast"] = create_head(head, d, dim=None, redro=k).to(device)
         layers[head, k, "literal"] = literal(head, k)  # type: ignore[assignment]
     forwards: dict[tuple, list[float]] = {key: [] for key in layers}
-    calls = {str(key): passes(layer, x, "training", forwards[key]) for key, layer in layers.items()}
+    calls = {key: passes(layer, x, "training", forwards[key]) for key, layer in layers.items()}
     totals = race(calls, device, seconds)
     for key in layers:
-        forward, total = statistics.median(forwards[key][1:]), totals[str(key)]
+        forward, total = statistics.median(forwards[key][1::2]), totals[key]
         row = dict(zip(("head", "k", "path"), key, strict=True))
         row |= {"d": d, "n": side**2, "batch": batch}
         yield row | {"forward ms": forward, "backward ms": total - forward, "total ms": total}
+
+
+def training_steps(
+    backbone: str, image_size: int, batch: int, device: torch.device, seconds: float
+) -> Iterator[Row]:
+    """Forward, backward and AdamW for 200 classes, in bfloat16 on a GPU, against `gap`."""
+    layout = torch.channels_last
+    images = torch.randn(batch, 3, image_size, image_size, device=device).to(memory_format=layout)
+    labels = torch.randint(200, (batch,), device=device)
+
+    def stepper(head: str) -> Callable[[], None]:
+        model = create_model(backbone, head, 200, pretrained=False, image_size=image_size)
+        model.to(device, memory_format=layout)  # type: ignore[call-overload]
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                loss = cross_entropy(model(images), labels)
+            loss.backward()
+            optimizer.step()
+
+        return step
+
+    times = race({head: stepper(head) for head in ["gap", *MAIN_HEADS]}, device, seconds)
+    for head, time in times.items():
+        row = {"backbone": backbone, "pixels": image_size, "batch": batch, "head": head}
+        yield row | {"step ms": time, "× gap": time / times["gap"]}

@@ -1,7 +1,8 @@
-"""Whole training steps, and whole epochs from JPEG files. Weights are random: only time counts."""
+"""Whole epochs from JPEG files. Weights are random: only time counts."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import skimage.data
@@ -12,42 +13,12 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from spdlib import reference
-from spdlib.benchmark.clock import now, race
-from spdlib.benchmark.features import PHOTOGRAPHS
-from spdlib.benchmark.layers import Row
+from spdlib.benchmark.__main__ import print_table
+from spdlib.benchmark.layers import PHOTOGRAPHS, Row
+from spdlib.inference.device import choose_device
 from spdlib.model import create_model
 from spdlib.store import read_result
 from spdlib.training import RunConfig, train
-
-METHODS = ["gap", "isqrt_cov", "precision", "isice"]
-
-
-def training_steps(
-    backbone: str, image_size: int, batch: int, device: torch.device, seconds: float
-) -> Iterator[Row]:
-    """Forward, backward and AdamW for 200 classes, in bfloat16 on a GPU, against `gap`."""
-    layout = torch.channels_last
-    images = torch.randn(batch, 3, image_size, image_size, device=device).to(memory_format=layout)
-    labels = torch.randint(200, (batch,), device=device)
-
-    def stepper(head: str) -> Callable[[], None]:
-        model = create_model(backbone, head, 200, pretrained=False, image_size=image_size)
-        model.to(device, memory_format=layout)  # type: ignore[call-overload]
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                loss = cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-
-        return step
-
-    times = race({head: stepper(head) for head in METHODS}, device, seconds)
-    for head, time in times.items():
-        row = {"backbone": backbone, "pixels": image_size, "batch": batch, "head": head}
-        yield row | {"step ms": time, "× gap": time / times["gap"]}
 
 
 def whole_loops(
@@ -75,9 +46,9 @@ def whole_loops(
             )
             history = read_result(train(config))["history"]
             seconds["spdlib, compiled" if compiled else "spdlib"] = history[1]["train_seconds"]
-    for loop, time in seconds.items():
+    for loop, taken in seconds.items():
         row = {"backbone": backbone, "pixels": image_size, "batch": batch, "loop": loop}
-        yield row | {"images/s": batch * steps / time, "× plain": seconds["plain"] / time}
+        yield row | {"images/s": batch * steps / taken, "× plain": seconds["plain"] / taken}
 
 
 def _write_jpegs(folder: Path, count: int, first: int = 0) -> None:
@@ -102,11 +73,19 @@ def _plain_epoch(
     workers = 8 if device.type == "cuda" else 0
     loader = torch.utils.data.DataLoader(images, batch, shuffle=True, num_workers=workers)
     for _ in range(2):
-        start = now(device)
+        start = time.perf_counter()
         for inputs, labels in loader:
             features = model.head.reduction(model.backbone(inputs.to(device)))
             logits = model.classifier(reference.isice(features.flatten(2)))
             optimizer.zero_grad()
-            cross_entropy(logits, labels.to(device)).backward()
+            loss = cross_entropy(logits, labels.to(device))
+            loss.backward()
             optimizer.step()
-    return now(device) - start
+        loss.item()  # This waits for a GPU.
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    device = choose_device("auto", fall_back=True)
+    case = ("resnet50", 448, 32, 60) if device.type == "cuda" else ("resnet18", 224, 8, 4)
+    print_table(whole_loops(*case, device))

@@ -10,9 +10,9 @@ from sklearn.covariance import graphical_lasso
 from torch import Tensor
 
 from spdlib import linalg, reference
+from spdlib.benchmark.__main__ import print_table
 from spdlib.benchmark.clock import Layer, passes, race
-from spdlib.benchmark.features import real_features
-from spdlib.benchmark.layers import Row
+from spdlib.benchmark.layers import Row, real_features
 from spdlib.heads import create_head
 from spdlib.laws.tools import relative_error
 
@@ -58,7 +58,7 @@ def matrix_functions(seconds: float) -> Iterator[Row]:
 
         for name, layers in functions.items():
             layers["pyRiemann"] = getattr(base, names[name][1])
-    sizes = [(1, 8), (16, 22), (2048, 8), (256, 22), (64, 64), (4, 256)]
+    sizes = [(2048, 8), (256, 22), (64, 64), (4, 256)]
     for (batch, d), name in itertools.product(sizes, names):
         a = linalg.covariance(real_features(batch, d, 28, _CPU).flatten(2))
         layers = {key: _with(f, names[name][2]) for key, f in functions[name].items()}
@@ -95,3 +95,8 @@ def _compare(
     row |= race({f"{name} ms": passes(f, x, mode) for name, f in layers.items()}, _CPU, seconds)
     row["speed-up"] = row["peer's ms"] / row["our ms"]
     return row | {f"{name} error": relative_error(f(x), exact) for name, f in layers.items()}
+
+
+if __name__ == "__main__":
+    print_table(against_peers(seconds=2))
+    print_table(matrix_functions(seconds=0.5))

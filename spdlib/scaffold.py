@@ -1,1 +1,0 @@
-from spdlib.cli.workbook import workbook_files as workbook_files
