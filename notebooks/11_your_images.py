@@ -38,13 +38,15 @@ labels_from = None  # the column or level of folders with the labels, if the sum
 test_split = None  # likewise for the test images
 groups_from = None  # likewise for the images that belong together, such as one patient's
 
-heads = "gap,bcnn,isqrt_cov,isice"  # from spdlib.list_heads(), or "my_file.py:MyHead"
+heads = (
+    None  # such as "isice,bcnn" or "my_file.py:MyHead"; None is MaxExp and BCNN. GAP always runs
+)
 backbone = None  # one, or several as "a,b"; None is DINOv2-S, or ResNet-18 for the built-in patches
 pretrained = True
 weights = None  # a file with your own weights for the backbone
-dim = "auto"  # the width that the second-order heads pool, which is 256
+dim = "auto"  # the width that the second-order heads pool
 image_size = None  # None is 224, or 128 for the built-in patches
-sources = None  # such as "last,previous"; None chooses
+sources = None  # such as "last"; None reads all that the backbone offers
 weighting = None  # of the positions: "attention", "centre", both, or "" for even ones; None chooses
 penalty = None  # the ridge penalty; None chooses it
 seeds = None  # how often a head with random parts is tried; None is 3
@@ -81,6 +83,7 @@ from IPython.display import JSON
 
 import spdlib
 from spdlib.compare import Comparison, plots
+from spdlib.compare.comparison import DEFAULT_BACKBONE
 from spdlib.compare.suspects import find_suspects, save_suspects
 from spdlib.report import save_figure, save_table, use_style
 
@@ -108,7 +111,7 @@ output = Path(place[1], place[0])
 # %%
 comparison = Comparison(
     heads,
-    backbone or ("resnet18" if demo else "vit_small_patch14_dinov2.lvd142m"),
+    backbone or ("resnet18" if demo else DEFAULT_BACKBONE),
     dataset="demo" if demo else None,
     data_root=data_root,
     classes=classes,
@@ -144,9 +147,10 @@ if comparison.idle:
 # %% [markdown]
 # ## The ranking
 #
-# Each head pools the backbone's last feature map, alone and together with a second source: the
-# previous stage of a convolutional network, or the class token of a transformer. GAP gets the same
-# sources, so that a gain is the pooling's and not the extra source's.
+# Each head reads the backbone's last feature map and a second source: the previous stage of a
+# convolutional network, or the class token of a transformer. The positions are weighted by a
+# transformer's own attention, and each head is tried with and without more weight on the centre.
+# GAP gets the same sources and weights, so that a gain is the pooling's alone.
 #
 # The classifier is a ridge regression, for which one formula gives each training image's prediction
 # by a model that has not seen it, nor any image that belongs with it. Images in a `val` folder
@@ -156,7 +160,7 @@ if comparison.idle:
 say("Computing the features, once, and trying the heads.")
 ranking = comparison.rank()
 winner = ranking.winner
-say("Held-out accuracies, with the best probabilities first:")
+say("Held-out accuracies, in the order of the ranking:")
 for candidate in ranking.candidates:
     print(f"  {ranking.accuracy(candidate).mean:5.1f}%  {candidate.label}")
 say(ranking.verdict())
@@ -169,7 +173,11 @@ say(ranking.verdict())
 method = f"{comparison.setting} Probe; 95% intervals; every class counts the same."
 save_figure(plots.plot_ranking(ranking), "11_your_images_ranking", *place, note=method)
 plt.show()
-notes = [method, "The ranking goes by the loss, which is the squared error of the probabilities."]
+notes = [
+    method,
+    "The ranking goes by the loss, which is the squared error of the probabilities. The first head "
+    "that was tried gives way only to a loss that is lower by a standard error.",
+]
 save_table(
     ranking.table(), "11_your_images_ranking", *place, caption=ranking.verdict(), notes=notes
 )

@@ -12,10 +12,16 @@ from spdlib.compare.ranking import BASELINE, Candidate, Ranking, in_points
 from spdlib.datasets import Split, recognise
 from spdlib.heads import head_class, list_heads
 from spdlib.heads.options import Size, checked
+from spdlib.heads.registry import Dim
 from spdlib.probe.classifier import ENOUGH_TO_JUDGE
 from spdlib.store import FROM_GRID
 from spdlib.training import Run, RunConfig
 
+#: The heads that are tried beside GAP, with their options. Notebook 16 gives the reasons.
+DEFAULT_HEADS: dict[str, dict] = {"maxexp": {"power": 64, "centred": False}, "bcnn": {}}
+#: On a ViT, this width serves them about as well as 256, with a quarter of the entries.
+VIT_WIDTH = 128
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 SEEDS = 3
 VAL_FRACTION = 0.25
 SOURCE_WORDS = {"last": "last stage", "previous": "previous stage", "token": "class token"}
@@ -31,10 +37,10 @@ class Comparison:
 
     def __init__(
         self,
-        heads: str | Sequence[str],
-        backbones: str | Sequence[str],
+        heads: str | Sequence[str] | None = None,
+        backbones: str | Sequence[str] = DEFAULT_BACKBONE,
         *,
-        dim: int | str | None = "auto",
+        dim: Dim = "auto",
         seeds: int | None = None,
         fine_tune: bool = False,
         epochs: int | None = None,
@@ -43,8 +49,8 @@ class Comparison:
         val_fraction: float | None = None,
         **shared: Any,
     ) -> None:
-        heads, backbones = _as_list(heads), _as_list(backbones)
-        if not set(heads) - {BASELINE}:
+        heads, backbones = None if heads is None else _as_list(heads), _as_list(backbones)
+        if heads is not None and not set(heads) - {BASELINE}:
             raise ValueError(f"heads must name one to compare with {BASELINE}: {list_heads()}")
         if shared.get("weights") and len(backbones) > 1:
             raise ValueError("weights are those of one backbone, so name only that one")
@@ -56,10 +62,11 @@ class Comparison:
         self.val_fraction = RunConfig(val_fraction=val_fraction, **self.steps).val_fraction
 
         # A misspelt name is refused here, before any image is read.
+        given = RunConfig(head=BASELINE, **shared)
         configs = [
             RunConfig(fit="probe", backbone=backbone, **shared | choice)
             for backbone in dict.fromkeys(map(weight_tag, backbones))
-            for choice in _choices(heads, backbone, dim, shared)
+            for choice in _choices(heads, backbone, dim, given)
         ]
         first = Run(configs[0])
         first.check()
@@ -95,7 +102,7 @@ class Comparison:
             config, held_out = runs[0].config, [run.held_out for run in runs]
             reads = " + ".join(SOURCE_WORDS[source] for source in config.sources or [])
             if config.weighting:
-                reads += f", weighted by {' and '.join(config.weighting)}"
+                reads += f", by {' and '.join(config.weighting)}"
             backbone = _backbone_name(runs[0]) if len(self.backbones) > 1 else ""
             candidates.append(Candidate(config.head, reads, backbone, held_out, runs[0]))
         return Ranking(candidates)
@@ -138,23 +145,35 @@ class Comparison:
 
 
 def _choices(
-    heads: list[str], backbone: str, dim: int | str | None, given: dict[str, Any]
+    heads: list[str] | None, backbone: str, dim: Dim, given: RunConfig
 ) -> Iterator[dict[str, Any]]:
-    """The candidates on one backbone, those that read the most first.
+    """The candidates on one backbone. The first is the one to beat.
 
-    GAP gets whatever the other heads get, so that a gain is the pooling's. It may also read a class
-    token alone. `sources` and `weighting` that are `given` take the place of the choice.
+    Each head reads all the sources, with and without more weight on the centre of the image. GAP
+    gets the same, so that a gain is the pooling's, and may also read a class token alone.
     """
-    offers, asked = outline(backbone), RunConfig(head=BASELINE, **given)
-    if asked.sources == ("token",):
+    offers = outline(backbone)
+    sources, attention = given.sources or offers.sources, ("attention",) * offers.has_attention
+    if sources == ("token",):
         raise ValueError("no head pools the class token, so add last to the sources")
-    for head in dict.fromkeys([BASELINE, *heads]):
-        weighting = asked.weighting if head_class(head).takes_weights else None
-        choice = {"head": head, "dim": None if head == BASELINE else dim, "weighting": weighting}
-        for sources in dict.fromkeys([asked.sources or offers.sources, asked.sources or ("last",)]):
-            yield choice | {"sources": sources}
-    if "token" in offers.sources and not asked.sources:
-        yield {"head": BASELINE, "dim": None, "weighting": None, "sources": ("token",)}
+    weightings = (
+        [(*attention, "centre"), attention] if given.weighting is None else [given.weighting]
+    )
+    options = DEFAULT_HEADS if heads is None else {head: {} for head in heads}
+    if heads is None and dim == "auto" and "previous" not in offers.sources:
+        dim = VIT_WIDTH
+    for head in sorted(options | {BASELINE: {}}, key=lambda head: head_class(head).needs_training):
+        choice = {"head": head, "head_options": options.get(head, {}), "sources": sources}
+        for weighting in weightings if head_class(head).takes_weights else [()]:
+            yield choice | {"dim": None if head == BASELINE else dim, "weighting": weighting}
+    if "token" in offers.sources and not given.sources:
+        yield {
+            "head": BASELINE,
+            "head_options": {},
+            "sources": ["token"],
+            "dim": None,
+            "weighting": [],
+        }
 
 
 def _kind_of_dataset(shared: dict[str, Any]) -> str:

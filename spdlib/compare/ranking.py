@@ -6,6 +6,8 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import torch
+from torch.nn.functional import one_hot
 
 from spdlib.heads import head_class, list_heads
 from spdlib.probe.held_out import HeldOut
@@ -44,24 +46,38 @@ class Candidate:
         return np.array([seed.hits.numpy() for seed in self.held_out])
 
     @cached_property
+    def errors(self) -> np.ndarray:
+        """Each held-out image's share of the loss, as a mean over the seeds."""
+        labels = self.held_out[0].labels
+        probabilities = torch.stack([seed.probabilities for seed in self.held_out])
+        wrong_by = probabilities - one_hot(labels, probabilities.shape[2])
+        return (wrong_by.square().sum(2).mean(0) * balancing_weights(labels)).numpy()
+
+    @property
     def loss(self) -> float:
-        return float(np.mean([seed.loss for seed in self.held_out]))
+        return float(self.errors.mean())
 
 
 class Ranking:
     """The `candidates`, best first. Every class counts the same in their accuracies.
 
-    They are ranked by their loss, which is less noisy than the accuracy. But those that are clearly
-    less accurate than another one come last.
+    They are ranked by their loss, which is less noisy than the accuracy. The least of several noisy
+    losses is partly luck, so the candidate that is given first stays ahead of those that lead it by
+    less than a standard error. Any that is clearly less accurate than the most accurate comes last.
     """
 
     def __init__(self, candidates: Sequence[Candidate]) -> None:
         first = candidates[0].held_out[0]
         self.labels, self.groups = first.labels.numpy(), first.groups.numpy()
         self.weights = balancing_weights(first.labels).numpy()
-        self.candidates = sorted(candidates, key=lambda c: (c.loss, c.head != BASELINE))
-        best = self._most_accurate(self.candidates)
-        self.candidates = sorted(self.candidates, key=lambda c: self.gain(best, c).low > 0)
+        self.candidates = sorted(candidates, key=lambda candidate: candidate.loss)
+        default, best = candidates[0], self._most_accurate(self.candidates)
+
+        def place(candidate: Candidate) -> tuple[bool, bool, bool]:
+            is_beaten = self.gain(best, candidate).low > 0
+            return is_beaten, not self._has_less_loss(candidate, default), candidate is not default
+
+        self.candidates = sorted(self.candidates, key=place)
         self.winner = self.candidates[0]
 
     def accuracy(self, candidate: Candidate) -> Interval:
@@ -105,7 +121,7 @@ class Ranking:
         else:
             sentences.append("That is within the noise: these images don't show which is better.")
         if self.gain(winner).mean < 0:
-            sentences.append("The ranking goes by the probabilities, in which the first is better.")
+            sentences.append("The ranking goes by the probabilities, and favours the default.")
         if others := [c for c in self.candidates if c.backbone != winner.backbone]:
             other = self._most_accurate(others)
             gain = self.gain(winner, other)
@@ -144,6 +160,11 @@ class Ranking:
         by_class = pd.Series(100.0 * self.winner.hits[0]).groupby(names).agg(["size", "mean"])
         by_class = by_class.set_axis(["held-out images", "recall (%)"], axis=1).rename_axis("class")
         return by_class.round(1).sort_values("recall (%)", kind="stable").reset_index()
+
+    def _has_less_loss(self, candidate: Candidate, other: Candidate) -> bool:
+        """Whether its loss is lower by more than the standard error of the difference."""
+        lead = other.errors - candidate.errors
+        return bool(lead.sum() > np.linalg.norm(np.bincount(self.groups, lead - lead.mean())))
 
     def _most_accurate(self, candidates: Iterable[Candidate]) -> Candidate:
         return max(candidates, key=lambda candidate: round(self.accuracy(candidate).mean, 9))
