@@ -82,9 +82,9 @@ import matplotlib.pyplot as plt
 from IPython.display import JSON
 
 import spdlib
-from spdlib.compare import Comparison, plots
+from spdlib.compare import Comparison, files, plots
 from spdlib.compare.comparison import DEFAULT_BACKBONE
-from spdlib.compare.suspects import find_suspects, save_suspects
+from spdlib.compare.suspects import find_suspects
 from spdlib.report import save_figure, save_table, use_style
 
 
@@ -102,6 +102,8 @@ warnings.showwarning = lambda message, *_: note(str(message))
 demo = profile == "demo" or data_root is None
 place = ("demo", figures_dir or "figures") if demo else ("compare", figures_dir or "build")
 output = Path(place[1], place[0])
+if not demo:
+    files.refuse_among_images(data_root, runs_dir=runs_dir, figures_dir=output)
 
 # %% [markdown]
 # ## The images
@@ -170,6 +172,8 @@ say(ranking.verdict())
 # and it allows for all that was tried. An interval that crosses zero is within the noise.
 
 # %%
+if not demo and (edited := files.keep_edited(output / "summary.json")):
+    note(f"The files that had been changed since the last comparison are in {edited[0].parent}.")
 method = f"{comparison.setting} Probe; 95% intervals; every class counts the same."
 save_figure(plots.plot_ranking(ranking), "11_your_images_ranking", *place, note=method)
 plt.show()
@@ -240,9 +244,10 @@ save_table(recalls, "11_your_images_recalls", *place, caption="Each class's reca
 
 # %%
 suspects = find_suspects(winner.run)
-suspects_file = save_suspects(suspects, output / "suspect_labels" / f"{winner.run.id}.csv")
+suspects_file = files.save_list(suspects, output / "suspect_labels" / f"{winner.run.id}.csv")
 say(f"Training labels to check: {len(suspects):,}, with the most suspect first in {suspects_file}")
-(output / "11_your_images_suspects.png").unlink(missing_ok=True)
+for earlier_sheet in output.glob("11_your_images_suspects.*"):
+    earlier_sheet.unlink()
 if len(suspects):
     fig = plots.plot_suspects(suspects, data.root, model)
     key = f"{about} Above: the file and its label. Below: the predicted class."

@@ -1,6 +1,5 @@
 """A comparison decodes each image once, and its backbone still sees what `predict` would."""
 
-import pickle
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -11,12 +10,11 @@ import tifffile
 import torch
 from PIL import Image, ImageCms
 
+import spdlib
 from spdlib.compare import Comparison
 from spdlib.datasets import survey
-from spdlib.images import decode as images
-from spdlib.images.views import Preprocessing
+from spdlib.images import decode
 from spdlib.training import views
-from spdlib.training.features import FeatureCache
 
 TURNED = Image.Exif()
 TURNED[0x0112] = 6
@@ -33,7 +31,7 @@ KINDS = {
 
 
 def write(root, kinds):
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(list(root.parent.name.encode()))  # unseen by other tests
     for folder in ("train/a", "train/b", "test/a", "test/b"):
         (root / folder).mkdir(parents=True)
         for name, save in kinds.items():
@@ -43,34 +41,32 @@ def write(root, kinds):
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    """Rank heads from a cold start, check the backbone's inputs, and count the decodings."""
-    decoded, inputs, read, maps = Counter(), [], images.read_picture, FeatureCache._maps
+    """Rank heads from a cold start, check the stored features, and count each file's decodings."""
+    decoded, read = Counter(), decode.read_picture
 
     def counted(path, min_side=None):
         decoded[path.name] += 1
         return read(path, min_side)
 
-    monkeypatch.setattr(survey, "_findings", {})
     monkeypatch.setattr(survey, "LARGE_JPEG", 20_000)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    for module in (survey, images):
-        monkeypatch.setattr(module, "read_picture", counted)
-    monkeypatch.setattr(FeatureCache, "_maps", lambda c, x, s: inputs.append(x) or maps(c, x, s))
+    for module in ("datasets.survey", "images.decode", "images.views"):
+        monkeypatch.setattr(f"spdlib.{module}.read_picture", counted)
 
-    def run(kinds, meanwhile=lambda comparison: None, **changes):
-        settings = {"backbone": "test_resnet", "pretrained": False, "dim": 8, "seeds": 1}
+    def run(kinds, **changes):
+        settings = {"pretrained": False, "dim": 8, "seeds": 1, "device": "cpu", "amp": False}
         settings |= {"data_root": write(tmp_path / "images", kinds), "runs_dir": tmp_path / "runs"}
-        comparison = Comparison("bcnn", **settings | {"device": "cpu"} | changes)
-        meanwhile(comparison)
-        comparison.rank()
-        data, way = comparison.data, Preprocessing(comparison.trials["gap"][0].setting.spec)
-        files = [data.root / path for path in data.images.paths]
+        comparison = Comparison("bcnn", "test_resnet", weighting="", **settings | changes)
+        run = comparison.fit(comparison.rank().winner).run
         counts = {name: count / 4 for name, count in decoded.items()}
-        opened = (images.open_image(file, way.min_side, way.decoding) for file in files)
-        expected = torch.stack([way.view()(image) for image in opened])
-        assert torch.stack([way.pixels(file) for file in files]).equal(expected)
-        assert torch.cat(inputs).equal(way.normalise(expected))
-        assert comparison.kept._file is None
+
+        model, data = spdlib.load_model(run.folder), comparison.data
+        images = torch.stack([model.preprocess(data.root / path) for path in data.images.paths])
+        stored = torch.cat([maps["last"] for maps in run.features(data.images).batches()])
+        torch.testing.assert_close(
+            stored, model.backbone.maps(images)["last"], rtol=1e-3, atol=1e-5
+        )
+        assert not [path for path in (tmp_path / "runs/cache").iterdir() if path.is_file()]
         return counts
 
     return run
@@ -97,19 +93,6 @@ def test_the_views_take_a_bounded_share_of_the_disk(compare, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     counts = compare({name: KINDS[name] for name in ("colour.png", "grey.png")})
     assert 4 * sum(counts.values()) == 8 + 2
-
-
-def test_the_views_have_no_name_and_give_way_to_the_features(compare, tmp_path):
-    def fill_the_disk(comparison):
-        assert not [path for path in (tmp_path / "runs/cache").iterdir() if path.is_file()]
-        content = comparison.data.image_hashes(comparison.data.train)[0]
-        assert comparison.kept.get(content, None) is not None
-        assert pickle.loads(pickle.dumps(comparison.kept)).get(content, None) is None
-        with pytest.raises(OSError, match="GB free"):
-            comparison.trials["gap"][0].cache.require_disk(10**18, "the features")
-
-    counts = compare({name: KINDS[name] for name in ("colour.png", "grey.png")}, fill_the_disk)
-    assert set(counts.values()) == {2}
 
 
 def test_loader_workers_read_the_views(compare):

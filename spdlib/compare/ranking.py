@@ -81,7 +81,10 @@ class Ranking:
         self.winner = self.candidates[0]
 
     def accuracy(self, candidate: Candidate) -> Interval:
-        return accuracy_interval(candidate.hits, weights=self.weights, groups=self.groups)
+        """Each image helps to judge the others, too. That can double the variance."""
+        plain = accuracy_interval(candidate.hits, weights=self.weights, groups=self.groups)
+        low, high = (plain.mean + 2**0.5 * (end - plain.mean) for end in (plain.low, plain.high))
+        return Interval(plain.mean, max(0, low), min(100, high))
 
     def rival(self, candidate: Candidate) -> Candidate:
         """The most accurate GAP on its backbone, and for a GAP the most accurate other head."""

@@ -1,14 +1,10 @@
 """The training labels that are probably wrong."""
 
-import itertools
-from pathlib import Path
-
 import pandas as pd
 import torch
 from torch import Tensor
 
 from spdlib.probe.classifier import ProbeClassifier
-from spdlib.store import replacing, spreadsheet_text
 from spdlib.training import Run
 
 
@@ -33,18 +29,6 @@ def find_suspects(run: Run) -> pd.DataFrame:
     )
     order = (of_label - of_guess).argsort(stable=True)
     return table.iloc[order[(guesses != labels)[order]].numpy()].reset_index(drop=True)
-
-
-def save_suspects(suspects: pd.DataFrame, path: Path) -> Path:
-    """Write a CSV file, and return its path. A file with other content is left as it is."""
-    content = suspects.map(spreadsheet_text).to_csv(index=False).encode("utf-8-sig")
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    choices = itertools.chain([path], numbered)
-    path = next(p for p in choices if not p.exists() or p.read_bytes() == content)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write(content)
-    return path
 
 
 def _unseen_probabilities(run: Run) -> tuple[Tensor, Tensor]:
