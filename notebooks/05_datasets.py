@@ -77,10 +77,10 @@ def counted(name):
     return counts, "sample" if data.is_sample else "whole"
 
 
-def note(name):
+def note(name, with_classes):
     data = found[name]
-    sample = f" A sample of these classes: {some(data.classes, 50)}." if data.is_sample else ""
-    return f"{dataset_label(name)}: {data.protocol}.{sample}"
+    sample = f" A sample of these classes: {some(data.classes, 50)}." if with_classes else ""
+    return f"{dataset_label(name)}: {data.protocol}.{sample if data.is_sample else ''}"
 
 
 def dataset_table(paper, title):
@@ -93,7 +93,7 @@ def dataset_table(paper, title):
     table.insert(0, ("Dataset", ""), [dataset_label(name) for name in names])
     table.insert(1, ("Files", ""), status)
     table["Paper", "difficulty"] = stated.difficulty
-    notes = [note(name) for name in names if name in found]
+    notes = [note(name, with_classes=paper == "isice") for name in names if name in found]
     caption = f"{title}'s datasets: counted from our files, and as the paper states them."
     name = f"05_datasets_{paper}"
     return save_table(table, name, profile, figures_dir, caption=caption, notes=notes)

@@ -256,7 +256,7 @@ def test_a_spreadsheet_overrules_batch_folders(tmp_path):
 def test_a_failed_export_of_labels_does_not_make_batches_classes(tmp_path, text):
     write_set(tmp_path, "{batch}/{name}")
     (tmp_path / "labels.csv").write_text(text)
-    with pytest.raises(ValueError, match=r"no class folders.*batch0/, batch1/"):
+    with pytest.raises(ValueError, match=r"no class folders.*batch0/, batch1/|no labels in"):
         load(tmp_path)
 
 

@@ -173,7 +173,7 @@ def test_the_first_advice_of_an_error_gives_what_was_meant(tmp_path, place, word
     ("files", "error"),
     [
         ({"splits.yaml": "koe: [1, 2]"}, r"splits\.yaml may hold your split.*test_split=seeded"),
-        ({"a.jsonl": '{"file": '}, r"a\.jsonl.*exclude it"),
+        ({"test.jsonl": '{"file": '}, r"test\.jsonl may hold your split"),
         ({"a.xlsx": "damaged"}, r"a\.xlsx.*exclude it"),
     ],
 )
@@ -184,6 +184,21 @@ def test_a_file_that_is_in_the_way_can_be_excluded(tmp_path, files, error):
     with pytest.raises(ValueError, match=error):
         load(tmp_path)
     assert labels_of(load(tmp_path, exclude=list(files))) == LABELS
+
+
+def test_an_empty_column_of_labels(tmp_path):
+    rows = write_set(tmp_path, "{name}")
+    write_table(tmp_path / "test.csv", "file,label,day", "{name},,{batch}", rows[12:])
+    with pytest.raises(ValueError, match="no labels in the column 'label'"):
+        load(tmp_path)
+    write_table(tmp_path / "train.csv", "file,label,day", "{name},{label},{batch}", rows[:12])
+    assert len(load(tmp_path).images) == 12
+
+
+def test_names_label_the_training_images_beside_a_numbered_test_folder(tmp_path):
+    write_set(tmp_path, "train/{label}.{name}")
+    write_classes(tmp_path, "test1")
+    assert labels_of(load(tmp_path, labels_from="name")) == LABELS
 
 
 def test_exclude_takes_files_folders_and_rows(tmp_path):

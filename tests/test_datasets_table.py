@@ -30,6 +30,7 @@ def load(root, text, encoding="utf-8"):
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace("007 b", "007\xa0b", 1),
+        CLEAN.replace("é 0", "é\xa00"),
         CLEAN.replace("/", "\\"),
         CLEAN.replace("é", "e\u0301"),
         "My photographs,\n,\n" + CLEAN + "\n,\n\n",

@@ -112,6 +112,8 @@ def _class_problems(dataset: Dataset) -> Iterator[str]:
             yield f"class {name!r} is only in the {split} split; check its spelling, {remedy}"
         elif not train[label]:
             yield f"class {name!r} is empty; {remedy}"
+    if dataset.name == "folder" and len(train) < 2 <= len(test):
+        yield "only one class is trained on; set test_split=seeded to divide all the images anew"
     if len(dataset.classes) < 2:
         yield f"at least two classes are needed, found {dataset.classes}"
     if not test:

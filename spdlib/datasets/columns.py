@@ -38,6 +38,17 @@ class Column:
     def values(self) -> dict[str, str]:
         return {path: value for value, paths in self.parts.items() for path in paths}
 
+    @cached_property
+    def _roles_by_name(self) -> dict[str, str]:
+        names = self.parts.keys()
+        roles = roles_of(names)
+        if not roles and (self.kind != "cells" or len(names - {""}) == 1):
+            roles = {name: str(role_of(name)) for name in names if is_held_out(name)}
+        if (role := sole_role(self.key)) and len(names) == 2 and (yes := names & YES):  # is_train
+            rest = "test" if role == "train" else "train"
+            roles = {name: role if name in yes else rest for name in names}
+        return roles
+
     def part(self, test_split: str | None) -> str:
         """The value that `test_split` names here, or else an empty one."""
         name = (test_split or "").removeprefix(f"{self.key}:")
@@ -46,13 +57,7 @@ class Column:
 
     def part_roles(self, test_split: str | None = None) -> dict[str, str]:
         """Train, val or test for the values. Empty unless they are named as a split."""
-        names = self.parts.keys()
-        roles = roles_of(names)
-        if not roles and (self.kind != "cells" or len(names - {""}) == 1):
-            roles = {name: str(role_of(name)) for name in names if is_held_out(name)}
-        if (role := sole_role(self.key)) and len(names) == 2 and (yes := names & YES):  # is_train
-            rest = "test" if role == "train" else "train"
-            roles = {name: role if name in yes else rest for name in names}
+        roles = self._roles_by_name
         if not (tested := self.part(test_split)):
             return roles
         number = re.findall(r"\d+", tested)  # test2 goes with train2, and not with train1
@@ -72,12 +77,13 @@ class Column:
     def where(self, path: str) -> str:
         """The lines that list an image, or else its path."""
         rows = ((t, row) for t in self.lists for row in zip(t.lines, t.paths, strict=True))
-        return " and ".join(f"{t.name}, line {n}" for t, (n, p) in rows if p == path) or path
+        lines = [f"{table.name}, line {line}" for table, (line, listed) in rows if listed == path]
+        return " and ".join(lines[:3]) or path
 
     def __str__(self) -> str:
         tables = some([table.name for table in self.lists], 3)
         return {
-            "cells": f"the column {self.key!r} of {tables}",
+            "cells": f"the column {self.key!r} of {tables or 'the table'}",
             "table": f"the names of {tables}",
             "level": f"the folders at level {self.key}",
             "name": "the files' names",
@@ -188,6 +194,8 @@ def _table_columns(lists: list[ImageList], images: set[str]) -> list[Column]:
     for table in lists:
         for heading, cells in _with_one_hot_joined(table.cells).items():
             column = columns.setdefault(plain(heading) or heading, Column("cells", heading))
+            if not any(cells):  # as for test images whose labels are secret
+                continue
             column.lists.append(table)
             for path, cell in zip(table.paths, cells, strict=True):
                 # A record may lack a field. Doubled and no-break spaces look like one space.
@@ -226,5 +234,6 @@ def _path_columns(images: Iterable[str]) -> list[Column]:
             if level not in levels:
                 levels[level] = Column("level", str(level))
             levels[level].parts[folder].append(path)
-        names.parts[re.sub(r"^[\W\d_]+|[\W\d_]+$", "", normal(stem(path)))].append(path)
+        if name := re.sub(r"^[\W\d_]+|[\W\d_]+$", "", normal(stem(path))):
+            names.parts[name].append(path)
     return [*levels.values(), names]

@@ -20,7 +20,7 @@ from spdlib.images.files import normal, some, stem
 
 LAYOUTS = (
     "one folder per class, either directly or inside train/ and val/ or test/, "
-    "or a table (CSV or .xlsx) with the columns file and label"
+    "or a table (CSV in UTF-8, .xlsx or JSON) with the columns file and label"
 )
 SEEDED = "seeded"  # the value of `test_split` that pools all the images
 LEAST_GROUPS = 5  # to a class
@@ -68,7 +68,7 @@ def read_own(
         parts[roles[path]].append((path, labels[path]))
     classes = {labels[path] for path in roles} | _empty_classes(table, chosen, roles)
 
-    idle = [c for c in others if c.kind in ("cells", "level") and c not in grouped_by]
+    idle = [c for c in others if c.kind in ("cells", "level") and c.parts and c not in grouped_by]
     notes = {
         "Labels": f"from {_listed(labelled_by)}",
         "Groups": f"{len({*groups.values()}):,}, from {_listed(grouped_by)}" if groups else "",
@@ -98,6 +98,7 @@ def _named(table: ImageTable, parameter: str, key: str | None) -> Column | None:
 def _label_column(table: ImageTable, test_split: str | None) -> Column:
     """The column headed as labels, or else a table's only other column, or else class folders."""
     cells, levels = table.of_kind("cells"), _class_levels(table, test_split)
+    cells = [column for column in cells if column.parts or not levels]
     for pattern in words.LABEL_HEADINGS:
         if headed := [column for column in cells if re.fullmatch(pattern, plain(column.key))]:
             first = headed[0].values
@@ -226,6 +227,8 @@ def _labels(table: ImageTable, chosen: Column, is_named: bool) -> tuple[Values, 
             more = _read_labels(column, is_named)
             labels |= {path: more[path] for path in rest if path in more}
             sources.append(column)
+    if not labels:
+        raise UnsettledError(f"there are no labels in {chosen}")
     examples = {label: path for path, label in reversed(labels.items())}  # each one's first
     seen: dict[str | Decimal, str] = {}
     for label in sorted(examples):
@@ -255,7 +258,8 @@ def _read_labels(column: Column, is_named: bool) -> Values:
         elif not is_named and ("|" in label or any(p[1:] and names >= {*p} for p in pieces)):
             problem = f"has several labels, {label!r}. If that is one, set labels_from={column.key}"
         elif twice := [path for path in paths if column.values[path] != label]:
-            raise UnsettledError(f"{twice[0]} has two labels, in {column.where(twice[0])}")
+            problem = f"has two labels, in {column.where(twice[0])}"
+            raise UnsettledError(f"{twice[0]} {problem}. Correct one, or exclude a table")
         if problem:
             raise UnsettledError(f"{column.where(paths[0])} {problem}")
     unlabelled = {name for name in names if re.fullmatch(words.NO_LABEL, plain(name))}

@@ -93,7 +93,7 @@ class ImageFinder:
 
 
 def _spelling(name: str) -> str:
-    return normal(name).casefold().replace(" ", "_")
+    return re.sub(r"\s", "_", normal(name).casefold())
 
 
 def _without_zeros(name: str) -> str:
@@ -159,25 +159,29 @@ def _delimited_rows(file: Path, finder: ImageFinder) -> Rows:
 
 
 def _json_rows(file: Path) -> Rows:
-    """The rows of a list of records, of {file: label or record}, or of {part: [files]}."""
-    text = _read_text(file)
+    """A row for each record, unless the file is damaged or of a kind that we don't know."""
+    text, is_whole = _read_text(file), file.suffix.lower() == ".json"
     try:
-        lines = filter(str.strip, text.split("\n"))
-        data = json.loads(text) if file.suffix.lower() == ".json" else [*map(json.loads, lines)]
-    except json.JSONDecodeError as error:
-        raise ValueError(f"can't read {file}: {error}. Mend it, or exclude it") from None
-    match data:
-        case {"images": [*images], "annotations": [*marks], "categories": [*categories]}:  # COCO
-            files, names = {i["id"]: i for i in images}, {c["id"]: c["name"] for c in categories}
-            data = [files[m["image_id"]] | {"label": names[m["category_id"]]} for m in marks]
-        case {"classes": [*names], "labels": {**labels}}:  # FiftyOne
-            data = [{"file": f, "label": names[i]} for f, i in labels.items() if isinstance(i, int)]
-    if isinstance(data, dict):
-        listed = ((k, value if isinstance(value, list) else [value]) for k, value in data.items())
-        data = [{"key": key, "value": item} for key, items in listed for item in items]
-    records = [dict(_fields("value", item)) for item in data] if isinstance(data, list) else []
+        lines = filter(str.strip, io.StringIO(text, newline=None))
+        data = json.loads(text) if is_whole else [*map(json.loads, lines)]
+        records = [dict(_fields("value", record)) for record in _records(data)]
+    except (ValueError, LookupError, TypeError):
+        return []
     headings = list({heading: None for record in records for heading in record})
     return _tidy(enumerate([headings, *([r.get(h, "") for h in headings] for r in records)]))
+
+
+def _records(data: Any) -> list[Any]:
+    match data:
+        case {"images": images, "annotations": marks, "categories": categories}:  # COCO
+            files, names = {i["id"]: i for i in images}, {c["id"]: c["name"] for c in categories}
+            return [files[m["image_id"]] | {"label": names[m["category_id"]]} for m in marks]
+        case {"classes": names, "labels": {**labels}}:  # FiftyOne
+            return [{"file": f, "label": names[i]} for f, i in labels.items() if i is not None]
+        case dict():  # {file: label}, {file: record} or {name: [files]}
+            listed = ((key, v if isinstance(v, list) else [v]) for key, v in data.items())
+            return [{"key": key, "value": item} for key, items in listed for item in items]
+    return data
 
 
 def _fields(heading: str, value: Any) -> list[tuple[str, Any]]:
@@ -210,9 +214,9 @@ def _as_list(file: str, sheet: str, rows: Rows, finder: ImageFinder) -> ImageLis
     headings, rows = _header_and_body(rows, names)
     cells = {h: ["".join(row[i : i + 1]) for _, row in rows] for i, h in enumerate(headings)}
     heading, *rivals = _file_columns(cells, names)
-    files, cells = cells[heading], {h: c for h, c in cells.items() if h != heading and any(c)}
+    files, cells = cells[heading], {h: c for h, c in cells.items() if h != heading}
     # The numbers in a list of classes may be the names of images too.
-    repeats = any(len(set(column)) < len(rows) for column in cells.values())
+    repeats = any(len(set(column)) < len(rows) for column in cells.values() if any(column))
     is_class_list = cells and not repeats and all(map(str.isdecimal, files))
     if is_class_list or sum(f in names for f in files) <= min(len(rows), len(finder.images)) / 2:
         return None
@@ -237,12 +241,13 @@ def _header_and_body(rows: Rows, names: set[str]) -> tuple[list[str], Rows]:
     """The headings, and the rows below them.
 
     Of the rows above the first image's name, the header is the nearest that has a heading for
-    labels, or else the nearest that is wider than a title.
+    files or labels, or else the nearest that is wider than a title.
     """
     start = next(i for i, (_, cells) in enumerate(rows) if names.intersection(cells))
     width = len(rows[start][1])
     wide = [i for i in range(start) if sum(map(bool, rows[i][1])) >= min(2, width)]
-    known = [i for i in wide if any(re.fullmatch(LABEL_HEADINGS[1], plain(c)) for c in rows[i][1])]
+    usual = re.compile(f"{FILE_HEADING}|{LABEL_HEADINGS[1]}")
+    known = [i for i in wide if any(usual.fullmatch(plain(cell)) for cell in rows[i][1])]
     header, body = [""] * width, rows[start:]
     if wide:
         header, body = rows[(known or wide)[-1]][1], rows[(known or wide)[-1] + 1 :]
