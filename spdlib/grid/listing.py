@@ -327,7 +327,8 @@ class Grid:
                 f"06_train has no parameter {unknown[0]!r}; docs/training.md lists its parameters"
             )
         options |= parameters.get("head_options", {})
-        return RunConfig(**parameters | {"head_options": options, "runs_dir": self.runs_dir})
+        parameters |= {"head_options": options, "runs_dir": self.runs_dir}
+        return RunConfig.model_validate(parameters)
 
 
 def _refuse_place(settings: Mapping[str, Any], *others: str) -> None:
