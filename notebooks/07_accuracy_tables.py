@@ -39,7 +39,6 @@ check_parameters()
 # %%
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from IPython.display import display
 
@@ -47,7 +46,7 @@ from spdlib.grid import Grid
 from spdlib.heads import head_class
 from spdlib.notebook.summary import points
 from spdlib.report import load_results, plot_comparison, save_comparison, save_table, use_style
-from spdlib.report.comparison import number
+from spdlib.report.comparison import hits_and_groups, number
 from spdlib.report.intervals import paired_difference
 from spdlib.report.names import backbone_label, dataset_label, options_label
 from spdlib.report.results import (
@@ -58,7 +57,7 @@ from spdlib.report.results import (
     read_published,
     setting_notes,
 )
-from spdlib.store import read_hits, read_result
+from spdlib.store import read_result
 
 use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
@@ -133,25 +132,20 @@ if is_untrained.any():
 # %%
 FIRST_ORDER = ["gap", "gem", "netvlad", "attentive"]
 
-
-def hits(runs):
-    """Whether each seed was right on each test image."""
-    return np.stack([read_hits(cell.folder) for cell in runs.cell])
-
-
 gains, scored = {}, ranked.dropna(subset="top1")
 for (backbone, dataset), runs in scored.groupby(["backbone", "dataset"], sort=False):
     is_first_order = runs["head"].isin(FIRST_ORDER)
     if is_first_order.any():
         means = runs[is_first_order].groupby("label").top1.mean()
-        best = hits(runs[runs.label == means.idxmax()])
+        best, groups = hits_and_groups(runs[runs.label == means.idxmax()])
         column = gains.setdefault(dataset_label(dataset), {})
         column[backbone_label(backbone), "Best first order"] = (
             f"{means.max():.1f} ({means.idxmax()})"
         )
         for label, rows in runs[~is_first_order].groupby("label", sort=False):
-            ours = hits(rows)
-            difference = paired_difference(ours, best if len(best) == len(ours) else best.mean(0))
+            ours, _ = hits_and_groups(rows)
+            rival = best if len(best) == len(ours) else best.mean(0)  # The seeds may not pair.
+            difference = paired_difference(ours, rival, groups=groups)
             column[backbone_label(backbone), label] = points(difference)
 table = pd.DataFrame(gains)
 save_table(

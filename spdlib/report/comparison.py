@@ -14,7 +14,7 @@ from spdlib.report.intervals import Interval, accuracy_interval
 from spdlib.report.names import CONTROL, backbone_label, dataset_label, head_colour, options_label
 from spdlib.report.results import METHOD, method_notes, setting_notes
 from spdlib.report.tables import Table, save_table
-from spdlib.store import read_hits
+from spdlib.store import read_hits, read_predictions
 
 NOT_RUN = "not run"
 
@@ -172,9 +172,17 @@ def _scored(results: pd.DataFrame) -> str:
     return ", or ".join(fits) or "of each run"
 
 
+def hits_and_groups(runs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each seed was right on each scored image, and which images share a patient, say."""
+    data, folders = runs.cell.iloc[0].data, [cell.folder for cell in runs.cell]
+    scored = np.flatnonzero(read_predictions(folders[0])["is_scored"])
+    names = [data.groups.get(data.test.paths[i], data.test.paths[i]) for i in scored]
+    return np.stack([*map(read_hits, folders)]), np.unique(names, return_inverse=True)[1]
+
+
 def _interval(runs: pd.DataFrame) -> Interval:
-    """Of the seeds of one method on one dataset."""
-    return accuracy_interval(np.stack([read_hits(cell.folder) for cell in runs.cell]))
+    hits, groups = hits_and_groups(runs)
+    return accuracy_interval(hits, groups=groups)
 
 
 def _curves(finished: pd.DataFrame, along: str) -> Figure:
