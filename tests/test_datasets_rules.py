@@ -27,10 +27,17 @@ def labels_of(dataset):
 
 @pytest.mark.parametrize(
     "mask",
-    ["{label}/{id:03}.png", "{label}/{id:03}_mask.png", "{label}/masks/{name}", "masks/{name}"],
+    [
+        "{label}/images/{name}",
+        "{label}/images/{id:03}.bmp",
+        "{label}/images/{id:03}_mask.png",
+        "{label}/mask_{name}",
+        "{label}/mask/m{id}.jpg",
+        "masks/{name}",
+    ],
 )
 def test_masks_are_left_out_and_named(tmp_path, mask):
-    for row in write_set(tmp_path, "{label}/{id:03}.jpg"):
+    for row in write_set(tmp_path, "{label}/images/{id:03}.jpg"):
         write_images(tmp_path, mask.format(**row))
     dataset = load(tmp_path)
     assert [path[-4:] for path in dataset.images.paths] == [".jpg"] * 16
@@ -216,6 +223,14 @@ def test_exclude_takes_files_folders_and_rows(tmp_path):
     with pytest.raises(ValueError, match=r"line 2 has no label.*exclude"):
         load(tmp_path)
     assert len(load(tmp_path, exclude="000.png").images) == 15
+
+
+def test_the_rows_of_excluded_images_do_not_fall_to_their_namesakes(tmp_path):
+    write_classes(tmp_path, "train", "test", count=6)
+    for role, names in [("train", "ab"), ("test", "ba")]:
+        rows = [{"n": n, "label": names[n % 2]} for n in range(6)]
+        write_table(tmp_path / f"{role}.csv", "file,label", "{n}.png,{label}", rows)
+    assert labelled(load(tmp_path, exclude="test"), "images")["train/0.png"] == "a"
 
 
 def write_shots(root, place, header=None, classes=lambda group, shot: group % 2):

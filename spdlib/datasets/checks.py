@@ -32,29 +32,23 @@ def check_images(dataset: Dataset, on_decoded: Receiver | None = None) -> None:
     taken as they are, since some of them are known to share a few photographs.
     """
     _warn(dataset, f"not used in {dataset.root}", dataset.skipped)
-    inspections = dataset.inspect(dataset.images, on_decoded)
+    seen = dataset.inspect(dataset.images, on_decoded)
     lines = []
-    kinds = (
-        _class_problems(dataset),
-        _file_problems(dataset, inspections),
-        _leaks(dataset, inspections),
-    )
+    kinds = _class_problems(dataset), _file_problems(dataset, seen), _leaks(dataset, seen)
     for problems in map(list, kinds):
         lines += problems[:MOST_LISTED]
         if len(problems) > MOST_LISTED:
             lines.append(f"and {len(problems) - MOST_LISTED:,} more of this kind")
-    lines = lines or list(_faint_splits(dataset, inspections))
+    lines = lines or list(_faint_splits(dataset, seen))
     if lines:
         raise ValueError("\n- ".join([f"the data in {dataset.root} can't be used yet:", *lines]))
     tested = set(dataset.test.labels)
     untested = [repr(name) for label, name in enumerate(dataset.classes) if label not in tested]
     _warn(dataset, "no test images, so no score, for these classes", untested)
     if dataset.name == "folder":
-        stacks = [path for path, found in inspections.items() if found.is_stack]
+        stacks = [path for path, found in seen.items() if found.is_stack]
         _warn(dataset, "only the first frame, slice or page is used of", stacks)
-        dim = [
-            path for path, one in inspections.items() if is_nearly_flat(one.span, dataset.decoding)
-        ]
+        dim = [path for path, one in seen.items() if is_nearly_flat(one.span, dataset.decoding)]
         _warn(dataset, NEARLY_FLAT, dim)
         images = dataset.images
         copies, groups = near_copy_groups(dataset, images), [*map(dataset.groups.get, images.paths)]
@@ -121,10 +115,10 @@ def _class_problems(dataset: Dataset) -> Iterator[str]:
         yield f"there are no test images; a class needs three {unit} to be split"
 
 
-def _file_problems(dataset: Dataset, inspections: dict[str, Inspection]) -> Iterator[str]:
+def _file_problems(dataset: Dataset, seen: dict[str, Inspection]) -> Iterator[str]:
     if dataset.is_huge:
         yield from (f"{dataset.root / path} does not exist" for path in missing_files(dataset))
-    for path, found in inspections.items():
+    for path, found in seen.items():
         if found.problem:
             yield found.problem
         elif found.span:
@@ -138,22 +132,20 @@ def _splits(dataset: Dataset) -> list[Split]:
     return [split for split in (dataset.train, dataset.val, dataset.test) if split]
 
 
-def _leaks(dataset: Dataset, inspections: dict[str, Inspection]) -> Iterator[str]:
+def _leaks(dataset: Dataset, seen: dict[str, Inspection]) -> Iterator[str]:
     for first, second in combinations(_splits(dataset) if dataset.name == "folder" else [], 2):
         twins = dict(zip(dataset.image_hashes(first), first.paths, strict=True))
         for path, content in zip(second.paths, dataset.image_hashes(second), strict=True):
-            if (twin := twins.get(content)) and not inspections[path].problem:
+            if (twin := twins.get(content)) and not seen[path].problem:
                 yield f"the same image is in both splits: {twin} and {path}; remove or exclude one"
 
 
-def _faint_splits(dataset: Dataset, inspections: dict[str, Inspection]) -> Iterator[str]:
+def _faint_splits(dataset: Dataset, seen: dict[str, Inspection]) -> Iterator[str]:
     """One faint image may be an empty field of view, but most of a split is another bit depth."""
     if dataset.name != "folder":
         return
-    least = least_ranges(inspections[path].span for path in dataset.train.paths)
+    least = least_ranges(seen[path].span for path in dataset.train.paths)
     for split in _splits(dataset)[1:]:
-        faint = [
-            p for p in split.paths if is_too_faint(inspections[p].span, dataset.decoding, least)
-        ]
+        faint = [p for p in split.paths if is_too_faint(seen[p].span, dataset.decoding, least)]
         if len(faint) > len(split) / 2:
             yield f"in {some(faint)} {TOO_FAINT}"

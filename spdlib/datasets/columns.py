@@ -9,7 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
+from posixpath import dirname, splitext
 
 from spdlib.datasets.demo import is_demo
 from spdlib.datasets.tables import JSON, ImageFinder, ImageList, is_table, read_lists
@@ -19,11 +21,15 @@ from spdlib.images.files import hidden_images, is_image, listing, normal, scan, 
 # Files that may list images, and give them neither labels nor a split.
 NO_DATA = re.compile(r"(readme|licen[cs]es?)(\..*)?|(sample.?)?submission.*", re.IGNORECASE)
 OTHER_DATA = re.compile(r".*\.(ya?ml|xml|mat|np[yz]|pkl|parquet)", re.IGNORECASE)
+FLAGS = {"0", "1", "0.0", "1.0", ""}
 YES = {"1", "true", "True", "TRUE", "yes", "Yes"}
 # Files such as README and notes.txt at the top of the folder, which need no warning.
 DOCUMENT = re.compile(r"[^/.]*(\.(txt|md|rtf|docx?|pdf|html?))?|README.*", re.IGNORECASE)
-MASK_ENDING = re.compile(r"[_ .-](mask|gt|seg|segmentation)([_ -]?\d+)?$", re.IGNORECASE)
-MASK_FOLDER = re.compile(r"(^|/)(masks|gt|ground.?truths?|segmentations?|trimaps)/", re.IGNORECASE)
+MASK_MARK = re.compile(r"^mask[_ -]|[_ .-](mask|gt|seg|segmentation)([_ -]?\d+)?$", re.IGNORECASE)
+MASK_FOLDER = re.compile(
+    r"(.*/|)(masks?|gt|ground.?truths?|segmentations?|trimaps)/.*", re.IGNORECASE
+)
+JPEG = (".jpg", ".jpeg")
 
 
 @dataclass(eq=False)
@@ -132,9 +138,7 @@ def tabulate(source: Path, exclude: Sequence[str]) -> ImageTable:
     if sum(stem(path) in stems for path in data) > 3:  # Such files each describe one image.
         data = [path for path in data if stem(path) not in stems]
     data = [source.name] if source.is_file() else data
-    # A name without a suffix means the photograph and not its mask, but it may be excluded.
-    kept = set(map(stem, images))
-    finder = ImageFinder(root, images + [p for p in sorted(excluded) if stem(p) not in kept])
+    finder = ImageFinder(root, images + sorted(excluded.intersection(contents.images)), excluded)
     lists = [found for file in data if is_table(file) for found in read_lists(file, finder)]
     listed = {path for table in lists for path in table.paths} - excluded
     images = sorted(listed) if source.is_file() else images + sorted(listed.difference(images))
@@ -171,18 +175,27 @@ def _matching(root: Path, paths: list[str], patterns: Sequence[str]) -> set[str]
 
 
 def _masks(images: list[str]) -> set[str]:
-    """The images that are named after another: 7_mask.png, masks/7.png, or 7.png beside 7.jpg.
+    """The images that lie in masks/ beside images/, or are named after another image.
 
-    The last count only where most of a folder's images come in such pairs.
+    Such are 7_mask.png and masks/7.png, and 7.png beside 7.jpg if most of a folder is so paired.
     """
-    marked = {p for p in images if MASK_FOLDER.search(p) or MASK_ENDING.search(stem(p))}
+    beside_images = {found[1] for p in images if (found := re.match(r"(.*/|)(?i:images?)/", p))}
+    masks, marked = set(), {path for path in images if MASK_MARK.search(stem(path))}
+    for found in filter(None, map(MASK_FOLDER.fullmatch, images)):
+        if found[1] in beside_images:
+            masks.add(found[0])
+        elif found[2].lower() != "mask" and not found[0].lower().endswith(JPEG):  # else a class
+            marked.add(found[0])
     stems = {stem(path) for path in images if path not in marked}
-    masks = {path for path in marked if MASK_ENDING.sub("", stem(path)) in stems}
-    uses = Counter(path.rpartition(".")[0] for path in images)
-    twins = [path for path in images if path.lower().endswith(".png") and uses[path[:-4]] > 1]
-    sizes, paired = (Counter(p.rpartition("/")[0] for p in paths) for paths in (images, twins))
-    folders = {folder for folder in paired if 2 * paired[folder] > sizes[folder] / 2}
-    return masks | {path for path in twins if path.rpartition("/")[0] in folders}
+    masks |= {path for path in marked if MASK_MARK.sub("", stem(path)) in stems}
+
+    def mask_rank(path: str) -> int:
+        return path.lower().endswith(".png") - path.lower().endswith(JPEG)
+
+    lowest = {splitext(p)[0]: mask_rank(p) for p in sorted(images, key=mask_rank, reverse=True)}
+    twins = [path for path in images if mask_rank(path) > lowest[splitext(path)[0]]]
+    sizes, paired = (Counter(map(dirname, paths)) for paths in (images, twins))
+    return masks | {path for path in twins if 4 * paired[dirname(path)] > sizes[dirname(path)]}
 
 
 def _table_columns(lists: list[ImageList], images: set[str]) -> list[Column]:
@@ -209,15 +222,10 @@ def _table_columns(lists: list[ImageList], images: set[str]) -> list[Column]:
 
 def _with_one_hot_joined(cells: dict[str, list[str]]) -> dict[str, list[str]]:
     """Turn a column of 0 and 1 for each class into one column of labels."""
-    flags = {
-        heading: [cell.startswith("1") for cell in column]
-        for heading, column in cells.items()
-        if {*column} <= {"0", "1", "0.0", "1.0", ""} and not is_held_out(heading)
-    }
-    marked = [
-        [h for h, on in zip(flags, row, strict=True) if on]
-        for row in zip(*flags.values(), strict=True)
-    ]
+    is_split = {h: sole_role(h) and h != "train" for h in cells}  # is_train, but not the vehicle
+    flags = [h for h, c in cells.items() if any(c) and {*c} <= FLAGS and not is_split[h]]
+    rows = zip(*map(cells.__getitem__, flags), strict=True)
+    marked = [list(compress(flags, (cell.startswith("1") for cell in row))) for row in rows]
     has_labels = any(re.fullmatch("|".join(LABEL_HEADINGS), plain(heading)) for heading in cells)
     if has_labels or len(flags) < 2 or sum(len(row) == 1 for row in marked) <= 0.8 * len(marked):
         return cells

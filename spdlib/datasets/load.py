@@ -68,11 +68,10 @@ def load_dataset(
     if classes is not None:
         dataset = select_classes(dataset, classes)
     if name == "folder":  # The training images alone set the levels of black and white.
-        spans = {
-            path: one.span for path, one in dataset.inspect(dataset.images, on_decoded).items()
-        }
-        decoding = find_decoding(filter(None, map(spans.get, dataset.train.paths)))
-        dataset = replace(dataset, decoding=decoding, least_ranges=least_ranges(spans.values()))
+        found = dataset.inspect(dataset.images, on_decoded)
+        decoding = find_decoding(span for path in dataset.train.paths if (span := found[path].span))
+        least = least_ranges(one.span for one in found.values())
+        dataset = replace(dataset, decoding=decoding, least_ranges=least)
     if name in OFFICIAL:
         full = official_counts(name)
         if len(dataset.classes) > full.classes:
@@ -99,11 +98,9 @@ def read_labelled(
 ) -> Dataset:
     """All of a user's labelled images as `train`, undivided. They may be of just one class."""
     root = Path(root).expanduser().resolve()
-    folders = _folders(root)
-    if len(folders) == 1 and not (
-        _folders(folders[0]) or any(map(is_table, listing(root)[1] + listing(folders[0])[1]))
-    ):
-        labels_from = labels_from or 1
+    if len(folders := _folders(root)) == 1 and not _folders(folders[0]):
+        has_table = any(map(is_table, listing(root)[1] + listing(folders[0])[1]))
+        labels_from = labels_from or (None if has_table else 1)
     return read_own(root, exclude, labels_from, SEEDED, groups_from)
 
 
@@ -140,16 +137,13 @@ def _load_demo(root: Path, is_default: bool) -> Dataset:
 def _holds_own_images(root: Path) -> bool:
     """Whether it has images besides the demo's, and is no folder of published datasets."""
     inner = [folder for folder in _folders(root) if not is_demo(folder)]
-    for folder in inner:
-        if recognise(folder) != "folder" or any(
-            _named(n, folder) and _is_plain(folder) for n in OFFICIAL
-        ):
-            return False
-    below = (files for folder in inner for _, _, files in os.walk(folder, followlinks=True))
-    return root.is_file() or (
-        root.is_dir()
-        and any(map(has_image_suffix, chain(listing(root)[1], chain.from_iterable(below))))
+    is_named = any(_named(name, f) and _is_plain(f) for f in inner for name in OFFICIAL)
+    if not root.is_dir() or is_named or {*map(recognise, inner)} - {"folder"}:
+        return root.is_file()
+    below = (
+        f for folder in inner for *_, files in os.walk(folder, followlinks=True) for f in files
     )
+    return any(map(has_image_suffix, chain(listing(root)[1], below)))
 
 
 def _load_official(name: str, data_root: Path, paper: bool) -> Dataset:

@@ -187,7 +187,7 @@ def _class_folders(level: Column, is_named: bool = False) -> Values:
 def _is_about_people(column: Column) -> bool:
     """Whether it is headed as a patient or a subject, or its folders are patient1 and so on."""
     if column.kind == "level":
-        return all(re.fullmatch(words.PERSON + r"\d", plain(name)) for name in column.parts)
+        return all(re.fullmatch(rf"({words.PERSON})\d", plain(name)) for name in column.parts)
     return bool(re.fullmatch(words.PERSON, plain(column.key)))
 
 
@@ -290,9 +290,8 @@ def _split(
         if not (name := sources[0].part(test_split)):
             raise UnsettledError(f"test_split={test_split} is no folder, table or value")
         if len({frozenset(c.parts[c.part(test_split)]) for c in sources}) > 1:
-            raise UnsettledError(
-                f"{name} stands in {_listed(sources)}. {_advice(sources[0], name)}"
-            )
+            advice = _advice(sources[0], name)
+            raise UnsettledError(f"{name} means different images in {_listed(sources)}. {advice}")
     elif not sources and len(names.held_out()) > len(labels) / 20:  # Fewer are so named by chance.
         if "" in names.parts:
             raise UnsettledError(f"the files' names could be your split. {_advice(names)}")
@@ -330,17 +329,17 @@ def _refuse_doubtful_split(column: Column, earlier: Values, labels: Values) -> N
         role, paths = named.get(name), [path for path in paths if path in labels]
         if column.kind == "cells" and paths and not role:
             problem = f"{column.where(paths[0])}: split must be train, val or test, got {name!r}"
-            raise UnsettledError(f"{problem}. Correct it, or: {_advice(column)}")
+            raise UnsettledError(
+                f"{problem}. Correct the cell, or say what is meant. {_advice(column)}"
+            )
         for path in paths if role in ("val", "test") else []:
             if earlier.get(path) == "train" or (role == "test" and path in trained):
                 problem = f"{path} would be trained on, but it is called {name} by {column}"
                 raise UnsettledError(f"{problem}. {_advice(column, name)}")
     for role in ("test", "val"):
-        alike = [n for n in named if sole_role(n) == role and column.parts[n][0] in labels]
+        alike = [n for n in named if sole_role(n) == role and labels.keys() & column.parts[n]]
         if alike[1:] and column.kind != "cells":
-            raise UnsettledError(
-                f"{column} hold out both {' and '.join(alike[:2])}. {_advice(column)}"
-            )
+            raise UnsettledError(f"{column} have both {alike[0]} and {alike[1]}. {_advice(column)}")
 
 
 def _refuse_hidden_split(table: ImageTable, chosen: Column, labels: Values) -> None:
@@ -350,9 +349,10 @@ def _refuse_hidden_split(table: ImageTable, chosen: Column, labels: Values) -> N
         speaks = re.fullmatch(words.SPLIT_HEADING, plain(column.key)) or any(map(sole_role, values))
         if speaks and 1 < len(values) <= 10 and not _lies_within(column.values, labels):
             raise UnsettledError(f"{column} could be your split. {_advice(column)}")
-    if chosen.kind == "cells" and len(chosen.lists) == 2:
+    sizes = [len(labels.keys() & listed.paths) for listed in chosen.lists]
+    if chosen.kind == "cells" and len(sizes) == 2 and all(sizes) and sum(sizes) == len(labels):
         advice = _advice(table.of_kind("table")[0])
-        raise UnsettledError(f"there are several tables of labels, {chosen}. {advice}")
+        raise UnsettledError(f"two tables share out the labels, {chosen}. {advice}")
     for file in table.unread:
         if role_of(stem(file)) or "split" in stem(file).lower():
             raise UnsettledError(
@@ -390,15 +390,14 @@ def _groups(
     """
     able = []
     for column in [named] if named else [c for c in others if c.kind in ("cells", "level")]:
-        groups = {
-            p: v for p, v in column.values.items() if p in labels and not NO_VALUE.fullmatch(v)
-        }
+        names = {name for name in column.parts if not NO_VALUE.fullmatch(name)}
+        groups = {p: name for p, name in column.values.items() if p in labels and name in names}
         are_folders, is_people = column.kind == chosen.kind == "level", _is_about_people(column)
         if are_folders and int(column.key) > int(chosen.key) and not (named or is_people):
             groups = {p: f"{labels[p]}/{v}" for p, v in groups.items()}  # cat/01 is not dog/01
         count = len({*groups.values()})
         fits = _are_many(groups, labels) and (are_folders or _lies_within(groups, labels))
-        if named or (1 < count < len(groups) and (is_people or fits)):
+        if named or (len({*labels.values()}) < count < len(groups) and (is_people or fits)):
             able.append(((not is_people, count), (groups, [column])))
     return min(able, key=lambda one: one[0])[1] if able else ({}, [])
 

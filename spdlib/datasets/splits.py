@@ -36,9 +36,8 @@ def near_copy_groups(dataset: Dataset, split: Split | None = None) -> list[int]:
         return list(range(len(split)))
     inspections, sizes = dataset.inspect(split), Counter(split.labels)
     keys, images = [], {}
-    for path, content, label in zip(
-        split.paths, dataset.image_hashes(split), split.labels, strict=True
-    ):
+    contents = dataset.image_hashes(split)
+    for path, content, label in zip(split.paths, contents, split.labels, strict=True):
         keys.append(path if inspections[path].problem else content)
         if not inspections[path].problem:
             images[content] = inspections[path].thumbnail, sizes[label]

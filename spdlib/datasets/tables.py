@@ -51,8 +51,8 @@ class ImageFinder:
     in letter case. It may be a path on another computer, or a labelling tool's address.
     """
 
-    def __init__(self, root: Path, images: list[str]) -> None:
-        self.root, self.images, self._known = root, images, set(images)
+    def __init__(self, root: Path, images: list[str], excluded: set[str]) -> None:
+        self.root, self.images, self.excluded, self._known = root, images, excluded, set(images)
 
     def find(self, cell: str, folder: str) -> list[str]:
         """The paths, relative to the root, that fit a cell of a table that lies in `folder`."""
@@ -231,6 +231,7 @@ def _as_list(file: str, sheet: str, rows: Rows, finder: ImageFinder) -> ImageLis
         if not cell:
             raise ValueError(f"{where} has no file: {row}")
         paths = _likeliest(found[cell], [file, sheet, *row])
+        paths = [path for path in paths if path not in finder.excluded] or paths[:1]
         if paths[1:]:
             raise ValueError(f"{where}: {cell} could be {some(paths)}; give its path, or exclude")
         result.paths.append(paths[0] if paths else cell.replace("\\", "/"))  # for `check_images`

@@ -13,7 +13,7 @@ LABEL_HEADINGS = (  # A heading of one of these patterns comes before those of t
     "(label|class|category)(s|name)?|target",
     "(label|class|category)(id|idx|index)|diagnosis|dx|choices?|(?!pred).*labels?",
 )
-PERSON = r"(patient|subject|participant|person|case)(id|no|nr|number|name)?\d*"
+PERSON = r"(patient|subject|participant|person|case)(id|no|nr|number|name)?\d*|lesionid"
 SPLIT_HEADING = r".*split.*|k?fold\d*|subset|partition"
 NO_LABEL = r"unlabell?ed|unsorted|tosort|tolabel|unclassified|unannotated|unsup"
 STORAGE = r"(images?|imgs?|batch|shard)\d*"

@@ -61,12 +61,9 @@ class Picture:
         if alpha is not None:
             on_white = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
             # White strokes would vanish on white, so they alone are laid on black.
-            vanishes = np.min(on_white.getextrema()) >= 240 and alpha.getbbox()
-            image = (
-                Image.composite(image, Image.new("RGB", image.size), alpha)
-                if vanishes
-                else on_white
-            )
+            if np.min(on_white.getextrema()) < 240 or not alpha.getbbox():
+                return on_white
+            return Image.composite(image, Image.new("RGB", image.size, "black"), alpha)
         return image
 
     def _from_array(self, values: np.ndarray) -> Image.Image:
