@@ -32,8 +32,9 @@ def texture(generator, _):
 
 
 @pytest.mark.parametrize("fit", ["probe", "gradient"])
-def test_test_images_of_a_training_scene_are_not_scored(fit, tmp_path):
-    root = write_scenes(tmp_path / "images", 40, 3, texture)
+@pytest.mark.parametrize("shots", [2, 4])
+def test_test_images_of_a_training_scene_are_not_scored(shots, fit, tmp_path):
+    root = write_scenes(tmp_path / "images", 20 if shots == 2 else 16, shots, texture)
     settings = {"backbone": "resnet18", "pretrained": True, "head": "gap", "dim": None}
     run = Run(tiny_config(root, tmp_path / "runs", fit=fit, epochs=1, batch_size=32, **settings))
     result, stored = result_of(run.fit()), read_predictions(run.folder)
@@ -42,7 +43,7 @@ def test_test_images_of_a_training_scene_are_not_scored(fit, tmp_path):
     assert (is_leak & scored).sum() < is_leak.sum() / 3
     assert (result["n_test"], result["n_test_left_out"]) == (scored.sum(), (~scored).sum())
     hits = stored["top_classes"][:, 0] == stored["labels"]
-    assert result["top1"] == pytest.approx(100 * hits[scored].mean())
+    assert result["top1"] == (pytest.approx(100 * hits[scored].mean()) if scored.any() else None)
 
 
 def test_classes_that_mirror_each_other_are_learnt(tmp_path):

@@ -53,10 +53,10 @@ def test_a_stored_run_is_a_start_on_its_own_images_only(folder, demo, tmp_path, 
         epochs=1,
         freeze_batch_norm=True,
     )
-    monkeypatch.setattr(Dataset, "fingerprint", lambda _: "other images")
+    monkeypatch.setattr(Dataset, "stored_fingerprints", lambda _: {"other images"})
     with pytest.raises(ValueError, match="may have seen the images"):
         train(config)
-    monkeypatch.setattr(Dataset, "fingerprint", lambda _: STORED[folder.name])
+    monkeypatch.setattr(Dataset, "stored_fingerprints", lambda _: {STORED[folder.name]})
     assert read_result(train(config))["top1"] == pytest.approx(read_result(folder)["top1"], abs=3)
 
 

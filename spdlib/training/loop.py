@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+from spdlib.functional.dtypes import exact_compiled_backward
 from spdlib.model import Model
 from spdlib.probe.ridge import balancing_weights
 from spdlib.store import read_checkpoint, write_checkpoint
@@ -80,8 +81,6 @@ class Trainer:
         self.network: Callable[[Tensor], Tensor] = self.parallel or model
         self.exact_backward: Callable[[], Any] = nullcontext
         if config.compile:
-            from spdlib.functional.compiler import exact_compiled_backward
-
             # By default a compiled backward pass runs a head's plain products in half precision.
             self.exact_backward = exact_compiled_backward
             self.network = torch.compile(self.network, dynamic=False)
