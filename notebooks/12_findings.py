@@ -75,11 +75,10 @@ from torch.nn.functional import normalize
 from spdlib import ProbeClassifier, create_head, reference
 from spdlib.functional.triangle import upper_triangle
 from spdlib.grid import Grid
-from spdlib.notebook.study import Study, attentive, linear_script
+from spdlib.notebook.study import Study, attentive, linear_script, mean_difference
 from spdlib.notebook.summary import points
 from spdlib.notebook.teaching import check, head_matrix
 from spdlib.report import head_colour, literal, save_figure, save_table, use_style
-from spdlib.report.intervals import paired_difference
 from spdlib.report.names import backbone_label, dataset_label
 from spdlib.store import read_predictions
 
@@ -260,12 +259,12 @@ def thresholded(study, images, zeros):
     return start * (diagonal | (start.abs() > torch.from_numpy(cut)))
 
 
-def true_inverse(study, images, width, correlations=False):
-    """Ω = Σ⁻¹ for the first `width` principal directions, or −Ω_ij/√(Ω_ii Ω_jj)."""
+def partial_correlations(study, images, width):
+    """−Ω_ij/√(Ω_ii Ω_jj), with the true Ω = Σ⁻¹ of the first `width` principal directions."""
     sigma = reference.covariance(projected(study)[images, :width].double())
     omega = torch.linalg.pinv(sigma, hermitian=True).float()
     scale = omega.diagonal(dim1=1, dim2=2).rsqrt()
-    return upper_triangle(-omega * scale[:, None] * scale[:, :, None] if correlations else omega)
+    return upper_triangle(-omega * scale[:, None] * scale[:, :, None])
 
 
 @torch.no_grad()
@@ -322,7 +321,7 @@ def look(study):
 
 
 # %% [markdown]
-# These are the rows. "inverse 7" is the precision head, which is also iSICE with no steps. The
+# These are the rows. "no steps" is where iSICE starts, which is also the precision head. The
 # "narrow" rows keep so few channels that the covariance has a true inverse, and that SICE can be
 # solved for every image.
 
@@ -337,7 +336,7 @@ def function(f, **options):
 
 
 NARROW = 8 if profile == "demo" else 32
-RIDGES = {f"ridge {ridge:g}": ridge for ridge in (1, 0.1, 0.03, 0.01, 0.003, 1e-3, 1e-4, 1e-5)}
+RIDGES = {f"ridge {ridge:g}": ridge for ridge in (0.3, 0.03, 0.01, 0.003, 0.001, 0.0001)}
 ROWS = {
     "linear script": linear_script,
     "GAP": partial(probe_run, head="gap", sources=["last"]),
@@ -347,15 +346,14 @@ ROWS = {
     "iSQRT-COV": function(newton_root),
     "MaxExp": function(maxexp),
     **{name: function(ridge_inverse, ridge=ridge) for name, ridge in RIDGES.items()},
-    **{f"inverse {n}": function(newton_inverse, steps=n) for n in (7, 12)},
+    "no steps": function(newton_inverse),
     "pseudo-inverse": function(exact_inverse),
     "iSICE": pooled(of_head, name="isice"),
     "shuffled labels": partial(function(newton_inverse), shuffled=True),
     "large steps": pooled(of_head, name="isice", step_size=20.0, sparsity=0.1),
-    **{f"{z:.0%} zeros": pooled(thresholded, zeros=z) for z in (0.5, 0.9, 1.0)},
+    **{f"{z:.0%} zeros": pooled(thresholded, zeros=z) for z in (0.9, 1.0)},
     "narrow iSICE": pooled(of_head, name="isice", width=NARROW),
-    "narrow inverse": pooled(true_inverse, width=NARROW),
-    "narrow partial correlations": pooled(true_inverse, width=NARROW, correlations=True),
+    "narrow partial correlations": pooled(partial_correlations, width=NARROW),
     "narrow SICE": pooled(of_head, name="sice", width=NARROW, sparsity=0.1),
 }
 TOKEN_ROWS = {
@@ -393,21 +391,17 @@ def show(table, name, caption, *notes, heads=()):
     display(save_table(table, f"{NAME}_{name}", profile, figures_dir, **words))
 
 
-def hits(study, row):
-    """Whether a row was right on each test image. A function may name the row for each study."""
-    name = row(study) if callable(row) else row
-    return results[study][name]["guesses"] == study.labels[study.test].numpy()
+def guesses(study, row):
+    """A row's guesses for the test images. A function may name the row for each study."""
+    return results[study][row(study) if callable(row) else row]["guesses"]
 
 
-def difference(some, row, baseline):
-    """`row` − `baseline` over some studies, each of which counts the same."""
-    sizes = [len(study.test) for study in some]
-    starts = np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
-    return paired_difference(
-        *(np.concatenate([hits(study, name) for study in some]) for name in (row, baseline)),
-        weights=np.repeat(1 / np.array(sizes), sizes),
-        groups=np.concatenate([study.groups["test"] for study in some]) + starts,
-    )
+def top1(study, row):
+    return 100 * study.hits(guesses(study, row)).mean()
+
+
+def difference(some, *rows):
+    return mean_difference(some, *([guesses(study, row) for study in some] for row in rows))
 
 
 def differences(contrasts):
@@ -455,7 +449,7 @@ def second_order(study):
 
 def best_first_order(study):
     rivals = [row for row in FIRST_ORDER if row in results[study]]
-    return max(rivals, key=lambda row: hits(study, row).mean())
+    return max(rivals, key=partial(top1, study))
 
 
 gains = {study: difference([study], second_order, best_first_order) for study in studies}
@@ -463,9 +457,9 @@ table = pd.DataFrame(
     {
         "Backbone": name,
         "Dataset": dataset_label(study.dataset),
-        "iSICE": f"{100 * hits(study, second_order).mean():.1f}",
+        "iSICE": f"{top1(study, second_order):.1f}",
         "Best first order": best_first_order(study),
-        "Its top-1": f"{100 * hits(study, best_first_order).mean():.1f}",
+        "Its top-1": f"{top1(study, best_first_order):.1f}",
         "Difference": points(gains[study]),
     }
     for name, some in by_backbone.items()
@@ -500,14 +494,16 @@ def tuned_ridge(study):
 
 
 ROUTE = ["covariance", *RIDGES, "pseudo-inverse"]
-others = ["inverse 12", "MaxExp", "iSQRT-COV"]
+others = ["MaxExp", "iSQRT-COV"]
 contrasts = {f"{row} − iSICE": (row, "iSICE") for row in ROUTE + others}
 contrasts["tuned ridge − iSICE"] = (tuned_ridge, "iSICE")
-for row in ("narrow inverse", "narrow partial correlations"):
-    contrasts[f"{row} − narrow iSICE"] = (row, "narrow iSICE")
+contrasts["narrow partial correlations − narrow iSICE"] = (
+    "narrow partial correlations",
+    "narrow iSICE",
+)
 tuned = span([RIDGES[tuned_ridge(study)] for study in studies], "g")
 NARROW_NOTE = f'The "narrow" rows have d = {NARROW}, where the true inverse exists.'
-notes = [f"The tuned ridges are {tuned}.", '"inverse N" has N Newton–Schulz steps.', NARROW_NOTE]
+notes = [f"The tuned ridges are {tuned}.", NARROW_NOTE]
 show(differences(contrasts), "inverse", f"From the covariance to its inverse. {POINTS}", *notes)
 
 FACTS = {
@@ -550,9 +546,9 @@ for sentence in [
 
 # %%
 contrasts = {
-    "published steps − no steps": ("iSICE", "inverse 7"),
-    "large steps (η = 20, λ = 0.1) − no steps": ("large steps", "inverse 7"),
-    **{f"cut to {z:.0%} zeros − no steps": (f"{z:.0%} zeros", "inverse 7") for z in (0.5, 0.9, 1)},
+    "published steps − no steps": ("iSICE", "no steps"),
+    "large steps (η = 20, λ = 0.1) − no steps": ("large steps", "no steps"),
+    **{f"cut to {z:.0%} zeros − no steps": (f"{z:.0%} zeros", "no steps") for z in (0.9, 1)},
     "narrow SICE (λ = 0.1) − narrow iSICE": ("narrow SICE", "narrow iSICE"),
 }
 
@@ -572,10 +568,10 @@ table["Guesses changed"] = [changed(*rows) for rows in contrasts.values()]
 show(table, "sparsity", f"Sparsity between principal directions. {POINTS}", NARROW_NOTE)
 for sentence in [
     f"The published steps move the output by {fact('moved', '.2%')}, and change "
-    f"{changed('iSICE', 'inverse 7')} guesses.",
+    f"{changed('iSICE', 'no steps')} guesses.",
     f"Large steps leave {zeros('large steps')} zeros and change "
-    f"{changed('large steps', 'inverse 7')}. They are {in_words('large steps', 'inverse 7')}.",
-    f"Cutting 90% of the entries is {in_words('90% zeros', 'inverse 7')}.",
+    f"{changed('large steps', 'no steps')}. They are {in_words('large steps', 'no steps')}.",
+    f"Cutting 90% of the entries is {in_words('90% zeros', 'no steps')}.",
     f"Converged SICE leaves {zeros('narrow SICE')} zeros at d = {NARROW}. Against iSICE at that "
     f"width it is {in_words('narrow SICE', 'narrow iSICE')}.",
 ]:
@@ -588,7 +584,7 @@ for sentence in [
 # Figure: the overview
 fig, (left, middle, right) = plt.subplots(1, 3, figsize=(11.5, 3.9), width_ratios=(1, 1.15, 1))
 draw_functions(left)
-places = np.log10([10, *RIDGES.values()])
+places = np.log10([3, *RIDGES.values()])
 for index, (name, some) in enumerate(by_backbone.items()):
     line = {"color": f"C{index}", "marker": "o", "markersize": 4, "label": literal(name)}
     found = pd.DataFrame(vars(difference(some, row, "iSICE")) for row in ["covariance", *RIDGES])
@@ -602,8 +598,8 @@ for index, (name, some) in enumerate(by_backbone.items()):
 
 middle.axvline(-np.log10(155), color=head_colour("isice"), linestyle=":", label="iSICE's slope")
 middle.axhline(0, color="0.3", linewidth=0.8)
-middle.set_xticks(range(1, -6, -1), ["Σ", "1", *(f"$10^{{{-n}}}$" for n in range(1, 6))])
-middle.set(xlim=(1.3, -5.3), xlabel="ridge ε", ylabel="points against iSICE")
+middle.set_xticks([places[0], -1, -2, -3, -4], ["Σ", "0.1", "0.01", "0.001", "0.0001"])
+middle.set(xlim=(0.7, -4.2), xlabel="ridge ε", ylabel="points against iSICE")
 middle.set_title("From the covariance towards its inverse")
 middle.legend(loc="lower left", fontsize=7.5, frameon=True)
 right.set_yticks(range(len(samples)), [literal(dataset_label(study.dataset)) for study in samples])
@@ -620,9 +616,7 @@ save_figure(fig, f"{NAME}_overview", profile, figures_dir, note=note)
 HOW = "Differences are in points of top-1 accuracy, over all the datasets unless one is named."
 summary.save(f"{NAME}_summary", profile, figures_dir, [HOW, *NOTES])
 scores = {
-    (name, dataset_label(study.dataset)): {
-        row: f"{100 * hits(study, row).mean():.1f}" for row in results[study]
-    }
+    (name, dataset_label(study.dataset)): {row: f"{top1(study, row):.1f}" for row in results[study]}
     for name, some in by_backbone.items()
     for study in some
 }

@@ -18,11 +18,12 @@
 # In the papers iSICE is 2.4 points above the precision matrix, on average. It differs from that
 # matrix in two ways: it takes steps towards sparsity, and it divides the result by another number.
 # [Notebook 04](04_isice.ipynb) showed that the steps hardly move the output, but do move the
-# gradient, which a frozen backbone never sees. So here we fine-tune a whole network through each
-# head. iSICE with no steps has only the division, so it splits the lead in two.
+# gradient, which a frozen backbone never sees. So here we train through each head, until the
+# training converges. iSICE with no steps has only the division, so it splits the lead in two.
 #
 # The code writes every sentence about an outcome from the numbers. Without running anything, you
-# can read the [last results](../figures/gallery/13_fine_tuning_summary.md).
+# can read the [last results](../figures/gallery/13_fine_tuning_summary.md). They come from
+# `make quick NOTEBOOKS=notebooks/13_fine_tuning.py FOLDERS=cars123 DATASETS=cars123`.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -47,22 +48,26 @@ summary = Summary()
 # %% [markdown]
 # ## The method
 #
-# The network is a pretrained ResNet-18 at 224 pixels. Its last stage is dilated instead of strided,
-# so it has the 196 positions of the papers' ResNets. The reduction layer and the classifier start
-# at random. The first 15 epochs follow the [papers' recipe](../docs/training.md#the-recipe), and
-# three more at a tenth of the rate stand for their other 85.
-#
 # The papers train all heads at one rate. But the heads' vectors differ in length, and under AdamW a
-# vector that is twice as long makes the logits move twice as fast. So each head is also trained at
-# its own rate, which a held-out fifth of the training images chooses. A seed draws that fifth, the
-# starting weights and the order of the images, and all the heads share it.
+# vector that is twice as long makes the logits move twice as fast. So we train each head twice: at
+# one rate for all, and at its own, which a held-out fifth of the training images chooses. A seed
+# draws that fifth, the starting weights and the order of the images, and all the heads share it.
+# The reduction layer and the classifier start at random.
 #
-# There are two controls. GAP is the simple rival, and iSICE on a frozen backbone shows what the
-# tuning itself gains.
+# **On a GPU** the whole of a pretrained ResNet-18 is tuned, at 224 pixels. Its last stage is
+# dilated instead of strided, so it has the 196 positions of the papers' ResNets. The one rate is
+# the papers'. The first 15 epochs follow [their recipe](../docs/training.md#the-recipe), and three
+# more at a tenth of the rate stand for their other 85.
 #
-# The experiment needs a GPU, so it runs only under `quick`, on the first dataset that `DATASETS`
-# names. Otherwise a token version runs on the demo's patches. Each result is kept in
-# `<runs_dir>/cache/studies` as it comes.
+# **On a CPU** that would take days. There the backbone is a frozen DINOv2-S, and the reduction
+# layer, to 64 channels, is all that learns through the head. The papers' rate was not made for so
+# small a model, so the one rate is iSICE's own. This takes about a quarter of an hour of one core.
+#
+# There are two controls. GAP is the simple rival. "iSICE, frozen" holds still the backbone on a GPU
+# and the reduction layer on a CPU, so it shows what that tuning gains.
+#
+# The experiment runs only under `quick`, on the first dataset that `DATASETS` names. Otherwise a
+# token version runs on the demo's patches. Each result is kept in `<runs_dir>/cache/studies`.
 
 # %% jupyter={"source_hidden": true}
 # Set-up
@@ -73,12 +78,15 @@ import pandas as pd
 import torch
 from IPython.display import display
 
-from spdlib import create_model
+from spdlib import create_head, create_model
 from spdlib.grid import CONTROL, Grid
+from spdlib.inference.device import choose_device
+from spdlib.model import Model
 from spdlib.notebook.study import Study, best_rate, by_key
 from spdlib.notebook.summary import points
 from spdlib.report import head_colour, save_figure, save_table, use_style
 from spdlib.report.intervals import accuracy_interval, paired_difference
+from spdlib.report.names import backbone_label
 
 use_style()
 NAME = "13_fine_tuning"
@@ -94,12 +102,15 @@ HEADS = {
 CONTROLS = {"GAP": {"head": "gap"}, "iSICE, frozen": {"head": "isice", "frozen": True}}
 
 if profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
-    grid = Grid(profile, data_root, runs_dir, **overrides | {"backbones": ["resnet18"]})
-    study = Study(grid, named[0], "resnet18", 224, whole=True)
-    seeds, epochs = max(3, grid.profile.seeds), 18
+    tuned = choose_device(overrides.get("settings", {}).get("device", "auto")).type == "cuda"
+    backbone = "resnet18" if tuned else "vit_small_patch14_dinov2.lvd142m"
+    grid = Grid(profile, data_root, runs_dir, **overrides | {"backbones": [backbone]})
+    study = Study(grid, named[0], backbone, 224, whole=tuned)
+    seeds, epochs = max(3, grid.profile.seeds), 18 if tuned else 12
 else:
     grid = Grid("demo", data_root, runs_dir, classes={"demo": ["cat", "coins"]})
-    study, seeds, epochs, profile = Study(grid, "demo", "resnet18", 32), 1, 1, "demo"
+    study = Study(grid, "demo", "resnet18", 32)
+    profile, tuned, seeds, epochs = "demo", True, 1, 1
 
 
 # %%
@@ -108,43 +119,55 @@ def pixels(study):
     """All the images, normalised and on the device. Decoding them would hold a GPU back."""
     data, way = study.run.dataset, study.run.cache.preprocessing
     views = torch.stack([way.pixels(data.root / path) for path in (data.train + data.test).paths])
-    return torch.cat(
-        [way.normalise(x.to(study.run.machine.device)).half() for x in views.split(64)]
+    batches = views.to(study.run.machine.device).split(64)
+    return torch.cat([way.normalise(batch).half() for batch in batches])
+
+
+def follow(study, model, inputs, rate, seed, epochs, **recipe):
+    """Train `model`, and score it after each third of the epochs."""
+    train, held_out = study.hold_out(seed)
+    recipe |= {"learning_rate": rate, "classifier_factor": 5, "batch_size": 50, "seed": seed}
+    recipe |= {"epochs": epochs, "milestones": [epochs - epochs // 6]}
+    return by_key(
+        progress | study.judge(model, inputs, held_out)
+        for progress in study.descend(model, inputs, train, **recipe)
+        if 3 * progress["epoch"] % epochs == 0
     )
 
 
 def fine_tune(study, rate, seed, epochs, head, frozen=False, **options):
-    """Train one network, and score it after every third epoch and after the last."""
     torch.manual_seed(seed)
-    width = None if head == "gap" else study.dim
-    model = create_model(
-        study.backbone, head, study.classes, dim=width, output_stride=16, **options
-    )
-    train, held_out = study.hold_out(seed)
-    recipe = {"learning_rate": rate, "classifier_factor": 5, "batch_size": 50, "flip": True}
-    recipe |= {"epochs": epochs, "milestones": [epochs - epochs // 6], "freeze_backbone": frozen}
-    return by_key(
-        progress | study.judge(model, pixels(study), held_out)
-        for progress in study.descend(model, pixels(study), train, seed=seed, **recipe)
-        if progress["epoch"] % 3 == 0 or progress["epoch"] == epochs
-    )
+    options |= {"dim": None if head == "gap" else study.dim, "output_stride": 16}
+    model = create_model(study.backbone, head, study.classes, **options)
+    recipe = {"flip": True, "freeze_backbone": frozen}
+    return follow(study, model, pixels(study), rate, seed, epochs, **recipe)
+
+
+def train_head(study, rate, seed, epochs, head, frozen=False, **options):
+    features, width = study.features(), None if head == "gap" else study.dim // 4
+    torch.manual_seed(seed)
+    pooling = create_head(head, features.shape[1], width, **options).requires_grad_(not frozen)
+    model = Model(torch.nn.Identity(), pooling, study.classes)
+    return follow(study, model, features, rate, seed, epochs)
 
 
 def run(name, rate, seed=0):
-    return study.stored(fine_tune, rate, seed, epochs, **(HEADS | CONTROLS)[name])
+    train = fine_tune if tuned else train_head
+    return study.stored(train, rate, seed, epochs, **(HEADS | CONTROLS)[name])
 
 
 def own_rate(name):
     """The best rate, and all that were tried."""
     if profile == "demo":
         return PAPERS_RATE, [PAPERS_RATE]
-    return best_rate(lambda rate: run(name, rate)["held_out_loss"][-1], PAPERS_RATE)
+    start = PAPERS_RATE if tuned else 3e-3
+    return best_rate(lambda rate: run(name, rate)["held_out_loss"][-1], start)
 
 
 # %%
-SHARED, OWN = "At the papers' rate", "At its own rate"
+SHARED, OWN = "At one rate", "At its own rate"
 searches = {name: own_rate(name) for name in HEADS | CONTROLS}
-rates = {(SHARED, name): PAPERS_RATE for name in HEADS}
+rates = {(SHARED, name): PAPERS_RATE if tuned else searches["iSICE"][0] for name in HEADS}
 rates |= {(OWN, name): best for name, (best, _) in searches.items()}
 runs = {
     (setting, name): by_key(run(name, rate, seed) for seed in range(seeds))
@@ -160,10 +183,14 @@ runs = {
 
 # %% jupyter={"source_hidden": true}
 # The tables of rates and accuracies, and the learning curves
+LEARNT = "the backbone" if tuned else "the reduction layer"
+HOW = f"is tuned, with an output stride of 16 and d = {study.dim}. The one rate is the papers'"
+if not tuned:
+    HOW = f"is frozen, and d = {study.dim // 4}. The one rate is iSICE's own"
 NOTES = [
-    f"ResNet-18 ({study.backbone}) at {study.image_size} pixels with an output stride of 16, "
-    f"d = {study.dim}. Epochs: {epochs}. Seeds: {seeds}. A fifth of the training images is held "
-    "out. The papers have larger networks with other pretrained weights, at 448 pixels.",
+    f"{backbone_label(study.backbone.partition('.')[0])} at {study.image_size} pixels {HOW}. "
+    f"Epochs: {epochs}. Seeds: {seeds}. A fifth of the training images is held out. The papers "
+    "tune larger networks at 448 pixels, so this neither confirms nor refutes their tables.",
     study.describe(),
 ]
 test_groups = study.groups["test"]
@@ -176,7 +203,7 @@ def show(table, name, caption):
 
 def hits(row, scoring=-1):
     """Whether each seed was right on each test image: (seeds, images)."""
-    return runs[row]["guesses"][:, scoring] == study.labels[study.test].numpy()
+    return study.hits(runs[row]["guesses"][:, scoring])
 
 
 def accuracy(row, scoring=-1):
@@ -257,7 +284,7 @@ def in_words(setting, ours, theirs):
     return f"{points(interval)} points, which is {interval.verdict}"
 
 
-for setting, opening in ((SHARED, "With all heads at the papers' rate"), (OWN, "Each at its own")):
+for setting, opening in ((SHARED, "With all heads at one rate"), (OWN, "Each at its own")):
     summary.say(
         "Where does iSICE's lead over the precision matrix come from?",
         f"{opening}, iSICE against the precision matrix is "
@@ -266,14 +293,14 @@ for setting, opening in ((SHARED, "With all heads at the papers' rate"), (OWN, "
         f"{in_words(setting, 'iSICE', 'iSICE, no steps')}.",
     )
 for sentence in [
-    f"At the papers' rate, iSICE against iSQRT-COV is {in_words(SHARED, 'iSICE', 'iSQRT-COV')}.",
+    f"At one rate, iSICE against iSQRT-COV is {in_words(SHARED, 'iSICE', 'iSQRT-COV')}.",
     f"Each at its own rate, it is {in_words(OWN, 'iSICE', 'iSQRT-COV')}.",
     f"Each at its own rate, iSICE against GAP is {in_words(OWN, 'iSICE', 'GAP')}.",
 ]:
     summary.say("Does iSICE beat the other heads?", sentence)
 
 question = "Could this experiment have shown an effect?"
-summary.say(question, f"Tuning the backbone gives {in_words(OWN, 'iSICE', 'iSICE, frozen')}.")
+summary.say(question, f"Tuning {LEARNT} gives {in_words(OWN, 'iSICE', 'iSICE, frozen')}.")
 for setting in (SHARED, OWN):
     rows = [(setting, name) for name in HEADS]
     summary.say(

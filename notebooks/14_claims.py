@@ -461,7 +461,7 @@ def chosen_rule(row):
 def right(row, scoring=-1, rule=None):
     """Whether each seed was right on each test image: (seeds, images)."""
     rule = chosen_rule(row) if rule is None else rule
-    return learnt[row]["guesses"][:, scoring, rule] == study.labels[study.test].numpy()
+    return study.hits(learnt[row]["guesses"][:, scoring, rule])
 
 
 def against_none(head, scoring=-1, rule=None):

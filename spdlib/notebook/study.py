@@ -24,6 +24,7 @@ from spdlib.grid import Block, Experiment, Grid, Method
 from spdlib.heads import create_head
 from spdlib.model import Model
 from spdlib.probe.held_out import draw_sample, fit_inverse_temperature, join_bursts
+from spdlib.report.intervals import Interval, paired_difference
 from spdlib.report.names import dataset_label
 from spdlib.store import digest, locked, replacing
 from spdlib.training import Run, RunConfig
@@ -87,6 +88,10 @@ class Study:
         """For "train" and for "test", a number for each image, which shots of one scene share."""
         return self.stored(_groups)
 
+    def hits(self, guesses: np.ndarray) -> np.ndarray:
+        """Whether each guess (..., test images) is right."""
+        return guesses == self.labels[self.test].numpy()
+
     def hold_out(self, seed: int) -> tuple[Tensor, Tensor]:
         """The training images without and within a fifth of their groups. Each seed has another."""
         numbers = np.unique(self.groups["train"], return_inverse=True)[1]
@@ -127,6 +132,20 @@ class Study:
             "held_out_top1": 100 * (scores.argmax(1) == labels).double().mean().item(),
             "guesses": logits[len(held_out) :].argmax(1).int(),
         }
+
+
+def mean_difference(
+    studies: list[Study], guesses: list[np.ndarray], baseline_guesses: list[np.ndarray]
+) -> Interval:
+    """By how many points each study's `guesses` beat its others. The studies count the same."""
+    sizes = np.array([len(study.test) for study in studies])
+    groups = np.concatenate([study.groups["test"] for study in studies])
+    return paired_difference(
+        np.concatenate(list(map(Study.hits, studies, guesses))),
+        np.concatenate(list(map(Study.hits, studies, baseline_guesses))),
+        weights=np.repeat(1 / sizes, sizes),
+        groups=groups + np.repeat(sizes.cumsum() - sizes, sizes),
+    )
 
 
 def linear_script(study: Study) -> dict[str, Any]:
