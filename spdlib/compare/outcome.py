@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 
 from spdlib.compare.ranking import against_the_noise, in_points
-from spdlib.datasets import image_groups
 from spdlib.probe.ridge import balancing_weights
 from spdlib.report.intervals import Interval, accuracy_interval, paired_difference
 from spdlib.store import read_predictions
@@ -24,7 +23,7 @@ class Outcome:
         self.confidence, self.is_scored = stored["top_probabilities"][:, 0], stored["is_scored"]
         self.is_right = self.guesses == self.labels
         self.hits = self.is_right[self.is_scored]
-        self.groups = np.array(image_groups(self.data, self.data.test))
+        self.groups = run.groups_of(self.data.test).numpy()
 
     @property
     def accuracy(self) -> Interval:
