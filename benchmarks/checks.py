@@ -39,8 +39,8 @@ def write_files(root: Path, kind: str, count: int) -> int:
     sources = [(name, photograph(name).point(lambda value: value * 0.93)) for name in PHOTOGRAPHS]
     for number in range(count):
         name, source = sources[number % len(sources)]
-        width, height = generator.integers(48, 128, 2)
-        left, top = generator.integers([source.width - width, source.height - height])
+        width, height = generator.integers(48, 128, 2).tolist()
+        left, top = generator.integers([source.width - width, source.height - height]).tolist()
         part = source.crop((left, top, left + width, top + height))
         grey = np.asarray(part.resize(size, Image.Resampling.BILINEAR))
         if suffix == "tif":

@@ -37,7 +37,8 @@ class Synthetic:
         return len(self.labels)
 
     def batches(self, indices: Tensor) -> Iterator[dict[str, Tensor]]:
-        for batch in indices.split(_BATCH):
+        for start in range(0, len(indices), _BATCH):
+            batch = indices[start : start + _BATCH]
             seeds = (torch.Generator().manual_seed(self.first + 1 + i) for i in batch.tolist())
             noise = torch.stack([torch.randn(_CHANNELS, _SIDE, _SIDE, generator=g) for g in seeds])
             yield {"last": noise.add_(self.means[self.labels[batch]]).mul_(self.scales)}

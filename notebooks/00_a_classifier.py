@@ -170,34 +170,43 @@ pd.Series(scores, name="test accuracy, %").round(1).to_frame()
 # %% [markdown]
 # ## Why it wins
 #
-# The root has 2,080 distinct numbers where the mean has 64, so perhaps any long vector would do.
-# Test that. Shuffle each channel's positions separately. Every channel keeps its mean and its
-# variance, and the vector keeps its length. Only the knowledge of what fires *together* is lost.
+# The root knows two things that the mean doesn't: how much each channel varies, and which channels
+# fire *together*. To tell them apart, keep the variances alone. The root of that diagonal matrix
+# holds the 64 standard deviations.
+#
+# The root also has 2,080 distinct numbers where the mean has 64, so perhaps any long vector would
+# do. To test that, shuffle each channel's positions separately. The variances and the vector's
+# length stay, but the pairs are replaced by noise.
 
 # %%
 apart = x.gather(2, torch.rand(x.shape).argsort(2))
-check("the means stay", mean(apart), mean(x), 1e-5)
 check("the variances stay", apart.var(2), x.var(2), 1e-5)
+scores["variances\nalone"] = accuracy(x.std(2))
 scores["root,\nshuffled"] = accuracy(root(apart))
-assert scores["root,\nshuffled"] < scores["root"] - 5
+assert scores["root"] > scores["variances\nalone"] > scores["root,\nshuffled"]
+table = pd.Series(scores, name="test accuracy, %").round(1).to_frame()
+table.rename(lambda name: name.replace("\n", " "))
 
 # %% [markdown]
-# The gain goes with it. Pairs of channels act as new detectors, which the backbone never had to
-# learn. To see what they are worth, give both heads fewer channels.
+# The variances alone fall short of the root, and what is missing is the worth of the pairs. They
+# act as new detectors, which the backbone never had to learn. The shuffled root is lower still, so
+# length is no help: its noise does harm. To see more of the pairs' worth, take fewer channels.
 
 # %%
-widths = (4, 8, 16, 32)
-by_width = {d: {"mean": accuracy(mean(x[:, :d])), "root": accuracy(root(x[:, :d]))} for d in widths}
-by_width = pd.DataFrame(by_width | {64: {name: scores[name] for name in ("mean", "root")}}).T
+widths = (4, 8, 16, 32, 64)
+poolings = {"mean": mean, "variances alone": lambda x: x.std(2), "root": root}
+by_width = pd.DataFrame(
+    {name: {d: accuracy(pool(x[:, :d])) for d in widths} for name, pool in poolings.items()}
+)
 
 # %% jupyter={"source_hidden": true}
 # Figure: what second order gains, and why
-fig, (left, right) = plt.subplots(1, 2, figsize=(8.6, 3.2), sharey=True)
+fig, (left, right) = plt.subplots(1, 2, figsize=(9.4, 3.2), sharey=True)
 colours = {"mean": head_colour("gap"), "root": head_colour("mpn_cov")}
 bars = left.bar(scores.keys(), scores.values(), color=[colours.get(name, "0.8") for name in scores])
 left.bar_label(bars, fmt="{:.0f}")
 left.set(title="All 64 channels", ylabel="test accuracy, %", ylim=(0, 100))
-by_width.plot(ax=right, marker="o", color=colours, logx=True)
+by_width.plot(ax=right, marker="o", color=colours | {"variances alone": "0.6"}, logx=True)
 right.set_xticks(by_width.index, by_width.index)
 right.minorticks_off()
 right.set(title="The first d channels", xlabel="channels d")

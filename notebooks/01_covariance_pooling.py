@@ -22,7 +22,8 @@
 #
 # - what a covariance sees that a mean cannot;
 # - what the covariance of real features looks like, and why it is singular;
-# - what the square root, the logarithm and the inverse do to it.
+# - what the square root, the logarithm and the inverse do to it;
+# - the shape of the space in which covariances live, and how those functions flatten it.
 #
 # You need linear algebra and some PyTorch. Every formula is followed by its code and by a `check`,
 # which stops the notebook unless two tensors agree. Plotting code and solutions are folded: click
@@ -46,7 +47,14 @@ import torch
 import spdlib
 from spdlib import reference
 from spdlib.backbone import create_backbone
-from spdlib.notebook.teaching import as_batch, check, head_matrix, photograph, show_matrix
+from spdlib.notebook.teaching import (
+    as_batch,
+    begin_exercises,
+    check,
+    head_matrix,
+    photograph,
+    show_matrix,
+)
 from spdlib.report import head_colour, save_figure, use_style
 
 use_style()
@@ -339,11 +347,91 @@ save_figure(fig, f"{NAME}_matrix_functions", profile, figures_dir, note=note)
 # - The **inverse** turns the spectrum over: the directions that we know least about get the most
 #   weight. It is worth the trouble because its entries mean something new, as notebook 04 shows.
 #
+# ## The geometry of SPD matrices
+#
+# There is a second reason for these functions. A $2 \times 2$ symmetric matrix
+# $\begin{pmatrix} p & r \\ r & q \end{pmatrix}$ is a point in three dimensions, and it is SPD when
+# $p > 0$ and $r^2 < pq$. That is the inside of a *cone*, whose wall holds the singular matrices. A
+# matrix can also be drawn as an ellipse, with the half-axes $\sqrt{a_i}$ along its eigenvectors.
+#
+# A linear classifier treats its inputs as points of a flat space, in which the way from $A$ to $B$
+# is the straight line $(1 - t) A + t B$. Between two thin ellipses that line passes through a fat
+# one, which has more spread than either end. If the classifier sees $f(A)$ instead, its straight
+# line is $f^{-1}\big((1 - t) f(A) + t f(B)\big)$, which is curved in the cone.
+
+
+# %%
+def between(a, b, t, f, inverse):
+    """The point at t on the straight line from f(A) to f(B), taken back to the cone."""
+    return matrix_function(torch.lerp(matrix_function(a, f), matrix_function(b, f), t), inverse)
+
+
+start = torch.tensor([[1.0, 0.55], [0.55, 0.34]], dtype=torch.float64)
+end = torch.tensor([[0.34, -0.55], [-0.55, 1.0]], dtype=torch.float64)
+functions = {
+    "Covariance": (torch.clone, torch.clone),
+    "Square root": (torch.sqrt, torch.square),
+    "Logarithm": (torch.log, torch.exp),
+}
+paths = {
+    name: torch.stack([between(start, end, t / 24, *pair) for t in range(25)])
+    for name, pair in functions.items()
+}
+for name, path in paths.items():
+    print(f"{name}: halfway, the ellipse has {(path[12].det() / start.det()).sqrt():.1f}× the area")
+check("under the logarithm the area stays", paths["Logarithm"].det(), start.det().expand(25))
+
+# %% jupyter={"source_hidden": true}
+# Figure: the cone, and three ways across it
+fig = plt.figure(figsize=(9.6, 3.8))
+cone, right = fig.add_subplot(1, 2, 1, projection="3d"), fig.add_subplot(1, 2, 2)
+angle, height = torch.linspace(0, 2 * torch.pi, 41), torch.linspace(0, 0.8, 9)[:, None]
+wall = height * angle.cos(), height * angle.sin(), height.expand(-1, 41)
+cone.plot_wireframe(*(part.numpy() for part in wall), color="0.8", linewidth=0.5, cstride=2)
+circle = torch.stack([angle.cos(), angle.sin()]).double()
+inks = ["black", head_colour("mpn_cov"), head_colour("deepcov")]
+for row, ((name, path), ink) in enumerate(zip(paths.items(), inks, strict=True)):
+    p, q, r = path[:, 0, 0], path[:, 1, 1], path[:, 0, 1]
+    cone.plot((p - q) / 2, r, (p + q) / 2, color=ink, linewidth=2, marker="o", markevery=24)
+    right.text(-1.3, -2.3 * row, name, ha="right", va="center", color=ink)
+    for column, matrix in enumerate(path[::6]):
+        across, up = matrix_function(matrix, torch.sqrt) @ circle
+        right.fill(across + 2.1 * column, up - 2.3 * row, color=ink, alpha=0.6)
+cone.view_init(elev=14, azim=-30)
+cone.set(xlabel="(p − q)/2", ylabel="r", zlabel="(p + q)/2", title="The cone of SPD matrices")
+cone.set(xticks=[-0.5, 0, 0.5], yticks=[-0.5, 0, 0.5], zticks=[0, 0.4, 0.8])
+right.set(aspect=1, xlim=(-4, 9.6), title="The same paths as ellipses")
+right.axis("off")
+save_figure(fig, f"{NAME}_cone", profile, figures_dir, note="2 × 2 matrices, from A to B.")
+
+# %% [markdown]
+# The logarithm stretches the cone over the whole space of symmetric matrices, and moves its wall
+# infinitely far away. The distance $\lVert \log A - \log B \rVert$ is called *log-Euclidean*. It
+# measures ratios, so it stays the same when both matrices are scaled, or both are inverted.
+
+
+# %%
+def log_distance(a, b):
+    return (matrix_function(a, torch.log) - matrix_function(b, torch.log)).norm()
+
+
+far = log_distance(start, end)
+check("scaling changes nothing", log_distance(7 * start, 7 * end), far)
+check("nor does inverting", log_distance(start.inverse(), end.inverse()), far)
+
+# %% [markdown]
+# But our covariances lie *on* the wall, where that distance is infinite and only the ridge saves
+# it. The square root flattens the cone part of the way, and keeps the wall within reach.
+#
 # That leaves three questions. How does a gradient get through $f(\Sigma)$
 # ([notebook 02](02_matrix_function_gradients.ipynb))? Can we avoid decomposing a large matrix
 # ([ReDro, notebook 03](03_redro.ipynb))? And how do we invert a matrix that has no inverse
-# ([iSICE, notebook 04](04_isice.ipynb))?
-#
+# ([notebook 04](04_inverse_covariance.ipynb), which leads to [iSICE](04_isice.ipynb))?
+
+# %%
+begin_exercises()
+
+# %% [markdown]
 # ## Exercises
 #
 # **1.** Shuffle the positions of $X$. What happens to $\Sigma$? And if you shuffle each channel's

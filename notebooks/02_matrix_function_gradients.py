@@ -25,7 +25,8 @@
 # - the Daleckii–Krein formula, which is the gradient of *every* matrix function;
 # - why autograd through `eigh` fails on the very matrices that we care about;
 # - what the Newton–Schulz iteration really computes when it is stopped early;
-# - how to get a $d \times d$ result from an $n \times n$ decomposition.
+# - how to get a $d \times d$ result from an $n \times n$ decomposition;
+# - to train a network through the layer that you derived.
 
 # %% tags=["parameters"]
 profile = "demo"  # figures are saved in <figures_dir>/<profile>
@@ -40,10 +41,19 @@ check_parameters()
 import matplotlib.pyplot as plt
 import torch
 from matplotlib.colors import LogNorm
+from torch import nn
 
 from spdlib import reference
 from spdlib.functional import spectral
-from spdlib.notebook.teaching import check, distance, head_matrix, show_matrix
+from spdlib.notebook.teaching import (
+    accuracy,
+    begin_exercises,
+    check,
+    distance,
+    head_matrix,
+    patch_features,
+    show_matrix,
+)
 from spdlib.report import head_colour, save_figure, use_style
 
 use_style()
@@ -155,10 +165,10 @@ check("∂J/∂X", (h + h.T) @ x, autograd(lambda x: x @ x.T, x, h))
 # %%
 def chord_slopes(eigenvalues, f):
     """L. Eigenvalues that agree to six digits count as tied: their quotient is mostly rounding."""
-    rise, run = f(eigenvalues)[:, None] - f(eigenvalues), eigenvalues[:, None] - eigenvalues
-    tangent = autograd(f, eigenvalues, torch.ones_like(eigenvalues))
-    tied = run.abs() <= 1e-6 * eigenvalues.abs() + 1e-14
-    return torch.where(tied, (tangent[:, None] + tangent) / 2, rise / run)
+    a_i, a_j = eigenvalues[..., :, None], eigenvalues[..., None, :]
+    tangent = autograd(f, a_i, torch.ones_like(a_i))
+    tied = (a_i - a_j).abs() <= 1e-6 * a_j.abs() + 1e-14
+    return torch.where(tied, (tangent + tangent.mT) / 2, (f(a_i) - f(a_j)) / (a_i - a_j))
 
 
 def daleckii_krein(a, f, e):
@@ -269,14 +279,14 @@ class MatrixFunction(torch.autograd.Function):
         eigenvalues, u = torch.linalg.eigh(a)
         ctx.save_for_backward(eigenvalues, u)
         ctx.f = f
-        return u * f(eigenvalues) @ u.T
+        return u * f(eigenvalues)[..., None, :] @ u.mT  # .mT transposes each matrix of a batch
 
     @staticmethod
     def backward(ctx, h):
         eigenvalues, u = ctx.saved_tensors
         with torch.enable_grad():  # for f′
             slopes = chord_slopes(eigenvalues, ctx.f)
-        return u @ (slopes * (u.T @ h @ u)) @ u.T, None
+        return u @ (slopes * (u.mT @ h @ u)) @ u.mT, None
 
 
 def our_root(a):
@@ -339,6 +349,56 @@ slope = upstream @ finite_difference(reference.mpn_cov, silenced, dx)
 check("the literal formula gives NaN, and spdlib the true slope", inner(gradient, dx), slope, 1e-6)
 
 # %% [markdown]
+# ## Train the layer
+#
+# A gradient is for training, so let us train. The task is notebook 00's: which of ten photographs
+# does a patch come from? The network mixes 64 channels down to 6, takes the root of their
+# covariance with *your* `MatrixFunction`, and classifies it. The mixing lies below the root, so all
+# that it learns must come through your backward pass. As a control, we also leave it at its random
+# start, and train the classifier alone.
+
+
+# %%
+class RootPooling(nn.Module):
+    def forward(self, x):  # (patches, d, n) -> (patches, d²)
+        sigma = reference.with_ridge(reference.covariance(x), 1e-3)
+        return our_root(sigma).flatten(1)
+
+
+def fit(learn_the_mixing, d=6, epochs=30):
+    torch.manual_seed(0)
+    mixing = nn.Conv1d(64, d, 1, bias=False).requires_grad_(learn_the_mixing)
+    model = nn.Sequential(mixing, RootPooling(), nn.Linear(d * d, 10))
+    optimiser, losses = torch.optim.Adam(model.parameters(), lr=0.03), []
+    for _ in range(epochs):
+        for batch in torch.randperm(len(train.x)).split(30):
+            loss = nn.functional.cross_entropy(model(train.x[batch]), train.labels[batch])
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+    return torch.tensor(losses).view(epochs, -1).mean(1), accuracy(model, test)
+
+
+train, test = patch_features()
+fits = {"mixing learned": fit(True), "mixing left random": fit(False)}
+assert fits["mixing learned"][0][-1] < fits["mixing left random"][0][-1] / 2
+
+# %% jupyter={"source_hidden": true}
+# Figure: learning through the square root
+fig, ax = plt.subplots(figsize=(6.4, 3))
+for (name, (losses, right)), ink in zip(fits.items(), (head_colour("mpn_cov"), "0.5"), strict=True):
+    label = f"{name}: {right:.0f}% of the test patches right"
+    ax.plot(range(1, len(losses) + 1), losses, color=ink, label=label)
+ax.set(xlabel="epoch", ylabel="training loss", ylim=(0, None))
+ax.legend()
+note = "One seed; 300 training and 300 test patches, through ResNet-18's first layer."
+save_figure(fig, f"{NAME}_training", profile, figures_dir, note=note)
+
+# %% [markdown]
+# The loss falls much further when the mixing learns: it finds six channels whose covariance tells
+# the photographs apart. Try `torch.log` in the place of the root, or another `d`.
+#
 # ## Newton–Schulz is a scalar function
 #
 # On a GPU, `eigh` is slow and matrix products are fast. So iSQRT-COV and iSICE replace the
@@ -524,7 +584,11 @@ save_figure(fig, f"{NAME}_smaller_space", profile, figures_dir, note=note)
 # less arithmetic. You now have the ideas behind spdlib's matrix heads: one layer with the
 # Daleckii–Krein gradient, Newton–Schulz on eigenvalues or on matrices, whichever is faster on the
 # device, and the smaller of the two spaces. Notebook 09 times them.
-#
+
+# %%
+begin_exercises()
+
+# %% [markdown]
 # ## Exercises
 #
 # **1.** Derive the gradient of $R = A^{-1}$ twice: by differentiating $AR = I$, and from $L$.
@@ -546,6 +610,7 @@ check("by Daleckii–Krein", -r @ h @ r, daleckii_krein(spd, torch.reciprocal, h
 # %%solution 2
 # aᵢ − aⱼ is a difference of squares, so L = 1/(√aᵢ + √aⱼ). In the eigenbasis, then,
 # √aᵢ·Wᵢⱼ + Wᵢⱼ·√aⱼ = Hᵢⱼ, and that is the Lyapunov equation.
+spd = reference.covariance(torch.randn(24, 100))
 roots = torch.linalg.eigvalsh(spd).sqrt()
 check("L", 1 / (roots[:, None] + roots), chord_slopes(roots**2, torch.sqrt))
 r, gradient = our_root(spd), autograd(our_root, spd, h)

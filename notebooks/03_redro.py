@@ -26,6 +26,7 @@
 # - ReDro's four phases, and the one formula that they add up to;
 # - its gradient, following equations 1 to 15 of the paper's supplement;
 # - how often a pair of channels survives, and what the dropout does on average;
+# - how it changes the learning curves, and which matrix to use at test time;
 # - why the cost falls as $1/k^2$, and why the backward pass can be cheap too.
 #
 # We use the trace trick and the Daleckii–Krein formula of
@@ -48,10 +49,22 @@ import timeit
 
 import matplotlib.pyplot as plt
 import torch
+from torch import nn
 from torch.autograd.functional import jvp
 
-from spdlib import reference
-from spdlib.notebook.teaching import check, distance, head_matrix, show_matrix, sliders
+from spdlib import create_head, reference
+from spdlib.notebook.teaching import (
+    Patches,
+    accuracy,
+    begin_exercises,
+    check,
+    distance,
+    epochs,
+    head_matrix,
+    patch_features,
+    show_matrix,
+    sliders,
+)
 from spdlib.report import head_colour, save_figure, use_style
 
 use_style()
@@ -390,8 +403,8 @@ for ax, matrix, title in zip(axes, [*draws, mean_r, full], titles, strict=True):
 save_figure(fig, f"{NAME}_dropout", profile, figures_dir, note=EXAMPLE)
 
 # %% [markdown]
-# In JupyterLab, the slider below sets $k$. More groups keep fewer pairs, and pull the mean further
-# towards the diagonal.
+# The slider below sets $k$. More groups keep fewer pairs, and pull the mean further towards the
+# diagonal.
 
 
 # %% jupyter={"source_hidden": true}
@@ -407,10 +420,65 @@ def show_groups(k):
 sliders(show_groups, k=("k", [count for count in range(1, d + 1) if d % count == 0], k))
 
 # %% [markdown]
-# Ordinary dropout rescales what it keeps, so that training and testing agree on average. Here they
-# do not: the classifier is trained on weaker relations than the full matrix has. The supplement
-# does not say which matrix is used at test time. In spdlib `redro_eval="full"` takes the whole one,
-# and `"fixed"` keeps $k$ fixed groups. [Heads](../docs/heads.md#redro) compares them.
+# ## Training with ReDro
+#
+# The classifier is trained on weaker relations than the full matrix has, and the supplement does
+# not say which matrix is used at test time. Ordinary dropout has the same problem, and solves it by
+# scaling each input by its chance of being kept. spdlib's `redro_eval` offers three rules:
+#
+# - `"full"` takes $f(\Sigma)$ as it is;
+# - `"scaled"` multiplies its off-diagonal entries by $\pi$;
+# - `"fixed"` keeps $k$ fixed groups.
+#
+# Let us train a linear classifier on the root of 32 channels of real features, with notebook 02's
+# task and loop, and score it by each rule as it learns.
+
+# %%
+RULES, EPOCHS = ("full", "scaled", "fixed"), 48
+train, test = (Patches(part.x[:, :32], part.labels) for part in patch_features())
+
+
+def learning_curves(groups):
+    """The loss after each epoch, and each rule's test accuracy after every sixth."""
+    torch.manual_seed(0)
+    head = create_head("mpn_cov", 32, dim=None, redro=groups)
+    model = nn.Sequential(head, nn.Linear(head.out_features, 10))
+    losses, scores = [], {rule: {} for rule in RULES}
+    for epoch, loss in enumerate(epochs(model, train, EPOCHS, rate=0.03), 1):
+        losses.append(loss)
+        if epoch % 6 == 0:
+            for rule in RULES:
+                head.pooling.redro_eval = rule
+                scores[rule][epoch] = accuracy(model, test)
+    return losses, scores
+
+
+curves = {groups: learning_curves(groups) for groups in (1, 8)}
+(plain_losses, _), (redro_losses, redro_scores) = curves.values()
+assert redro_losses[-1] > 2 * plain_losses[-1]
+assert redro_scores["scaled"][EPOCHS] > redro_scores["full"][EPOCHS] + 5
+
+# %% jupyter={"source_hidden": true}
+# Figure: learning curves with and without ReDro
+fig, (left, right) = plt.subplots(1, 2, figsize=(8.6, 3.2))
+left.plot(range(1, EPOCHS + 1), plain_losses, color="black", label="k = 1")
+left.plot(range(1, EPOCHS + 1), redro_losses, color=head_colour("mpn_cov"), label="k = 8")
+right.plot(*zip(*curves[1][1]["full"].items(), strict=True), color="black", label="k = 1")
+for rule, line in zip(RULES, (":", "-", "--"), strict=True):
+    points = zip(*redro_scores[rule].items(), strict=True)
+    right.plot(*points, line, color=head_colour("mpn_cov"), label=f"k = 8, {rule}")
+left.set(xlabel="epoch", ylabel="training loss", ylim=(0, None))
+right.set(xlabel="epoch", ylabel="test accuracy, %")
+left.legend()
+right.legend()
+note = "One seed and 300 test patches, so a difference of 5 points may be chance."
+save_figure(fig, f"{NAME}_training", profile, figures_dir, note=note)
+
+# %% [markdown]
+# With $k = 8$ the weight of a pair sees data in about a tenth of the steps, so the loss falls more
+# slowly, and a short run makes ReDro look worse than it is. The rule matters too. Under `"full"`
+# the classifier suddenly hears ten times as many pairs as it ever did in training.
+# [Heads](../docs/heads.md#redro) compares the rules on whole photographs.
 #
 # ## The cost
 #
@@ -525,7 +593,11 @@ save_figure(fig, f"{NAME}_cost", profile, figures_dir, note=note)
 # forward one. Neither keeps up with $1/k^2$, because the products with $Y$ fall only as $1/k$ and
 # small matrices use a processor less well. spdlib's heads work block by block, and notebook 09 sets
 # their times beside the supplement's table.
-#
+
+# %%
+begin_exercises()
+
+# %% [markdown]
 # ## Exercises
 #
 # **1.** With $d = 1024$ and $k = 8$, how many steps pass before a given pair of channels has met

@@ -58,6 +58,7 @@ def execute(tmp_path_factory):
             kernel.execute(folder / "in.ipynb", folder / "out.ipynb", {})
             return nbformat.read(folder / "out.ipynb", 4).cells[-1].outputs
 
+        run.last_notebook = folder / "out.ipynb"
         yield run
 
 
@@ -67,7 +68,16 @@ def test_a_solution_folds_what_it_prints_and_can_still_fail(execute):
     assert output.data["text/html"].endswith("</summary><pre>&lt;b&gt;\n</pre></details>")
     assert "b>" not in output.data["text/plain"]
     with pytest.raises(NotebookError, match="wrong"):
-        execute(start, "%%solution 2\nassert False, 'wrong'")
+        execute(start, "%%solution 2\n# The answer is 42.\nassert False, 'wrong'")
+    shown = nbformat.read(execute.last_notebook, 4).cells[-1].outputs
+    assert "wrong" in str(shown) and "answer is 42" not in str(shown)
+
+
+def test_an_answer_and_a_solution_do_not_disturb_each_other(execute):
+    lesson = "from spdlib.notebook.teaching import begin_exercises\nd = 12\nf = lambda: d"
+    solution = "%%solution 1\nassert f() == 12\nd = secret = 0"
+    cells = lesson, "begin_exercises()", "d = 64", solution, "print(d, 'secret' in globals())"
+    assert execute(*cells)[0].text == "64 False\n"
 
 
 def test_redro_lesson_follows_its_k(execute):
