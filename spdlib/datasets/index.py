@@ -106,7 +106,8 @@ class Dataset:
 
     def stored_fingerprints(self) -> set[str]:
         """Every fingerprint under which a release may have stored a run on these same images."""
-        return {self.fingerprint(), *self._fingerprints, self._sampled_hash()}
+        # Earlier releases chose between the two hashes otherwise, and format 1 took a sample.
+        return {self.fingerprint(), self._fingerprints[not self.decoding], self._sampled_hash()}
 
     def image_hashes(self, split: Split) -> list[str]:
         """A hash of each image's content.
