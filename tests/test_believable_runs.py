@@ -25,16 +25,21 @@ def write_scenes(root, scenes, shots, draw):
 
 
 def texture(generator, _):
-    """Shots share two colours and a grain, but no pixels, so only features reveal them."""
-    colours, grain = generator.integers(256, size=(2, 3), dtype=np.uint8), generator.integers(1, 5)
-    cells = lambda: generator.integers(2, size=(64, 64)).repeat(grain, 0).repeat(grain, 1)  # noqa: E731
-    return lambda _: colours[cells()[:64, :64]]
+    """Shots share the colours of two stripes, but lie apart, so only features reveal them."""
+    colours, (y, x) = generator.integers(256, size=(2, 3)), np.mgrid[:64, :64]
+    waves = x * generator.uniform(-1, 1) + y * generator.uniform(0.4, 1)
+
+    def shot(number):
+        share = (1 + np.sin(waves + 1.5 * number)[..., None]) / 2
+        return np.uint8(share * colours[0] + (1 - share) * colours[1])
+
+    return shot
 
 
 @pytest.mark.parametrize("fit", ["probe", "gradient"])
 @pytest.mark.parametrize("shots", [2, 4])
 def test_test_images_of_a_training_scene_are_not_scored(shots, fit, tmp_path):
-    root = write_scenes(tmp_path / "images", 20 if shots == 2 else 16, shots, texture)
+    root = write_scenes(tmp_path / "images", 24 if shots == 2 else 16, shots, texture)
     settings = {"backbone": "resnet18", "pretrained": True, "head": "gap", "dim": None}
     run = Run(tiny_config(root, tmp_path / "runs", fit=fit, epochs=1, batch_size=32, **settings))
     result, stored = result_of(run.fit()), read_predictions(run.folder)
