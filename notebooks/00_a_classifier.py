@@ -183,14 +183,14 @@ apart = x.gather(2, torch.rand(x.shape).argsort(2))
 check("the variances stay", apart.var(2), x.var(2), 1e-5)
 scores["variances\nalone"] = accuracy(x.std(2))
 scores["root,\nshuffled"] = accuracy(root(apart))
-assert scores["root"] > scores["variances\nalone"] > scores["root,\nshuffled"]
+assert scores["root"] > max(scores["variances\nalone"], scores["root,\nshuffled"]) + 5
 table = pd.Series(scores, name="test accuracy, %").round(1).to_frame()
 table.rename(lambda name: name.replace("\n", " "))
 
 # %% [markdown]
 # The variances alone fall short of the root, and what is missing is the worth of the pairs. They
-# act as new detectors, which the backbone never had to learn. The shuffled root is lower still, so
-# length is no help: its noise does harm. To see more of the pairs' worth, take fewer channels.
+# act as new detectors, which the backbone never had to learn. The shuffled root does no better, so
+# length alone is no help. To see more of the pairs' worth, take fewer channels.
 
 # %%
 widths = (4, 8, 16, 32, 64)

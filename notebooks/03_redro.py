@@ -476,8 +476,8 @@ save_figure(fig, f"{NAME}_training", profile, figures_dir, note=note)
 
 # %% [markdown]
 # With $k = 8$ the weight of a pair sees data in about a tenth of the steps, so the loss falls more
-# slowly, and a short run makes ReDro look worse than it is. The rule matters too. Under `"full"`
-# the classifier suddenly hears ten times as many pairs as it ever did in training.
+# slowly. With groups of only four channels, ReDro has not caught up when we stop. The rule matters
+# even more: under `"full"` the classifier hears ten times as many pairs as it ever did in training.
 # [Heads](../docs/heads.md#redro) compares the rules on whole photographs.
 #
 # ## The cost

@@ -18,10 +18,10 @@
 # Three questions: how much faster are our heads than their formulas written literally, what does
 # ReDro save, and how much does a head slow training down?
 #
-# The first two are timed here, on this machine, in float32, on ResNet-50 features of real
-# photographs. Whatever is compared is timed in turn and the median is kept, so read the ratios:
-# the milliseconds change with the hardware and its load. `make bench` prints more, and
-# docs/performance.md has the figures of a quiet machine.
+# All three are timed here, on this machine. Heads alone run in float32, on ResNet-50 features of
+# real photographs. Whatever is compared is timed in turn and the median is kept, so read the
+# ratios: the milliseconds change with the hardware and its load. The demo keeps to small sizes.
+# [Performance](../docs/performance.md) has more.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -44,11 +44,11 @@ import seaborn as sns
 import torch
 
 from spdlib.benchmark.clock import describe
-from spdlib.benchmark.layers import MAIN_HEADS, against_reference, redro_times
+from spdlib.benchmark.layers import MAIN_HEADS, against_reference, redro_times, training_steps
 from spdlib.grid import Grid
 from spdlib.inference.device import choose_device
 from spdlib.report import head_colour, head_label, save_figure, save_table, use_style
-from spdlib.report.comparison import NOT_RUN, placeholder
+from spdlib.report.comparison import NOT_RUN
 from spdlib.report.names import backbone_label, dataset_label
 from spdlib.report.results import load_results, method_notes, read_published, setting_notes
 
@@ -56,7 +56,7 @@ use_style()
 grid = Grid(profile, data_root, runs_dir, **overrides)
 torch.set_num_threads(threads)
 device = choose_device("auto", fall_back=True)
-on_gpu = device.type == "cuda"
+on_gpu, is_demo = device.type == "cuda", profile == "demo"
 machine = f"Timed on: {describe(device)}."
 
 
@@ -74,7 +74,8 @@ def log_axis(set_scale, axis):
 # work on an n×n matrix, so their lead grows with d. "Memory" is what is kept for the backward pass.
 
 # %%
-shapes = [(32 if on_gpu else 1, d, side) for d, side in [(256, 28), (256, 14), (512, 14)]]
+sizes = [(256, 28), (256, 14)] if is_demo else [(256, 28), (256, 14), (512, 14)]
+shapes = [(64 if on_gpu else 1, d, side) for d, side in sizes]
 speed = pd.DataFrame(against_reference(MAIN_HEADS, shapes, device, seconds)).drop(columns="mode")
 
 fig, ax = plt.subplots()
@@ -119,11 +120,12 @@ paper = 1000 * paper.pivot(index=["d", "head", "k"], columns="phase", values="se
 PHASES = ["forward", "backward", "total"]
 methods = [(head, 1) for head in ("mpn_cov", "improved_bcnn", "isqrt_cov", "deepcov")]
 methods += [("deepcov", k) for k in (2, 4, 8, 16)]
-batch, side = 8 if on_gpu else 1, 28
+batch, side = 4 if on_gpu else 1, 28
 
 ours = pd.DataFrame(
     row
     for d in paper.index.unique("d")
+    if d <= 256 or not is_demo
     for row in redro_times(methods, (batch, d, side), device, seconds)
 ).rename(columns={f"{phase} ms": phase for phase in PHASES})
 times = {path: rows.set_index(["d", "head", "k"])[PHASES] for path, rows in ours.groupby("path")}
@@ -160,14 +162,52 @@ save_table(
 )
 
 # %% [markdown]
-# ## Time per batch and per epoch
+# ## Time per batch
+#
+# The iSICE poster charts what fine-tuning costs with each head. It names no dataset, backbone or
+# hardware, so only its ratios can be set beside ours. We time whole steps: forward, backward and
+# AdamW. A CPU spends nearly all of a step in the backbone, so its ratios are lower than a GPU's.
+
+# %%
+poster = read_published("isice_cost").set_index(["head", "modulators"]).seconds_per_batch
+backbone, pixels, dim = ("resnet18", 96, 32) if is_demo else ("resnet50", 448, 256)
+steps = {head_label(head): {"head": head, "dim": dim} for head in ["gap", *MAIN_HEADS]}
+steps["iSICE, modulated"] = {"head": "isice", "dim": dim, "modulate": "both"}
+if not on_gpu:  # There its hundreds of decompositions take minutes for one batch.
+    steps["SICE"] = {"head": "sice", "dim": dim}
+batch = 64 if on_gpu else 2
+
+cost = pd.DataFrame(training_steps(steps, backbone, pixels, batch, device, 10 * seconds))
+cost = cost.set_index("method")[["step ms", "× GAP"]].rename(columns={"× GAP": "× GAP, ours"})
+cost["× GAP, paper"] = [
+    poster.get((options["head"], "modulate" in options), float("nan")) / poster["gap", False]
+    for options in steps.values()
+]
+
+fig, ax = plt.subplots(figsize=(6.8, 3.6))
+ratios = cost.drop(columns="step ms")
+ratios.plot.barh(ax=ax, color=["C0", "0.6"], width=0.8)
+for bars in ax.containers:
+    ax.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio else "", padding=2, size=8)
+log_axis(ax.set_xscale, ax.xaxis)
+ax.invert_yaxis()
+ax.set(xlabel="Time, as a multiple of GAP's", ylabel="", xlim=(0.5, 2 * ratios.max(axis=None)))
+note = f"Ours: {backbone_label(backbone)}, {pixels} pixels, d = {dim}, batch {batch}. {machine}"
+save_figure(fig, "09_timing_cost", profile, figures_dir, note=note)
+save_table(
+    cost.round(2).reset_index(),
+    "09_timing_cost",
+    profile,
+    figures_dir,
+    caption="Time for one step of fine-tuning.",
+    notes=[note, "Paper: readings of the iSICE poster's bar chart of time per batch."],
+)
+
+# %% [markdown]
+# ## Time per epoch
 #
 # These come from the clocks of finished runs, without their first epoch, which pays for warming
-# up. The published column is read from the bar charts of the iSICE poster, which names no dataset,
-# backbone or hardware, so only its ratios are shown.
-#
-# With a frozen backbone an epoch holds nothing but the head and the classifier. The ratios are
-# then far above those of fine-tuning, where the backbone takes most of the time.
+# up. With a frozen backbone an epoch holds nothing but the head and the classifier.
 
 # %% tags=["experiment"]
 from spdlib.grid import CONTROL, Block, Experiment, Method
@@ -184,7 +224,6 @@ cost_table = Experiment(
 )
 
 # %%
-poster = read_published("isice_cost").set_index(["head", "modulators"]).minutes_per_epoch
 results = load_results(grid, cost_table)
 rows = []
 for run in results.itertuples():
@@ -202,43 +241,17 @@ for run in results.itertuples():
             "d": run.dim,
             "ms per batch": 1000 * per_batch,
             "s per epoch": per_epoch,
-            "paper": poster.get((run.head, bool(run.options))) or float("nan"),
         }
     )
-keys = ["dataset", "backbone", "head", "options", "d"]
-cost = pd.DataFrame(rows, columns=[*keys, "ms per batch", "s per epoch", "paper"])
-cost = cost.groupby(keys, sort=False).median().reset_index()
-is_gap = cost["s per epoch"].where(cost["head"] == "gap")
-cost["× GAP, ours"] = cost["s per epoch"] / is_gap.groupby([cost.dataset, cost.backbone]).transform(
-    "max"
+keys, measured = ["dataset", "backbone", "head", "options", "d"], ["ms per batch", "s per epoch"]
+clocks = (
+    pd.DataFrame(rows, columns=keys + measured).groupby(keys, sort=False).median().reset_index()
 )
-cost["× GAP, paper"] = (cost.pop("paper") / poster["gap", False]).astype(float).round(2)
-
-# Ours is the median over the datasets and backbones that have run.
-methods = [
-    ", ".join(filter(None, [head_label(row.head), row.options])) for row in cost.itertuples()
-]
-ratios = cost[["× GAP, ours", "× GAP, paper"]].astype(float).set_axis(methods)
-ratios = ratios.groupby(level=0, sort=False).median().dropna(axis="columns", how="all")
-if ratios.empty:
-    fig = placeholder("None of the timed runs was asked for.")
-else:
-    fig, ax = plt.subplots(figsize=(6.8, 3.6))
-    ratios.plot.barh(ax=ax, color={"× GAP, ours": "C0", "× GAP, paper": "0.6"}, width=0.8)
-    for bars in ax.containers:
-        ax.bar_label(bars, fmt=lambda ratio: f"{ratio:.2f}" if ratio else "", padding=2, size=8)
-    log_axis(ax.set_xscale, ax.xaxis)
-    ax.invert_yaxis()
-    ax.set(xlabel="Time per epoch, as a multiple of GAP's", xlim=(0.5, 2 * ratios.max(axis=None)))
-note = f"Ours: {grid.profile.description}. Paper: fine-tuned, read from the iSICE poster."
-save_figure(fig, "09_timing_cost", profile, figures_dir, note=note)
-
-measured = ["ms per batch", "s per epoch", "× GAP, ours"]
-cost[measured] = cost[measured].astype(float).round(2).astype(object).fillna(NOT_RUN)
+clocks[measured] = clocks[measured].astype(float).round(2).astype(object).fillna(NOT_RUN)
 devices = {cell.result()["device"] for cell in results.cell if cell.done}
 save_table(
-    cost,
-    "09_timing_cost",
+    clocks,
+    "09_timing_epochs",
     profile,
     figures_dir,
     caption="Training time per batch and per epoch.",
@@ -246,7 +259,6 @@ save_table(
         *setting_notes(grid, results),
         f"Runs' devices: {', '.join(sorted(devices)) or 'none'}.",
         "On a machine with several GPUs, other runs may have shared the CPU cores and the disk.",
-        "Paper: readings of the iSICE poster's bar chart of minutes per epoch, fine-tuned.",
         *method_notes(grid, results),
     ],
 )

@@ -40,8 +40,9 @@ def measure(part: str, options: argparse.Namespace, device: torch.device) -> Ite
         for shape, head in itertools.product(shapes, heads or ["mpn_cov"]):
             yield from layers.redro_times([(head, 1), (head, 8)], shape, device, options.seconds)
     elif part == "step":
+        methods = {head: {"head": head} for head in ["gap", *(heads or layers.MAIN_HEADS)]}
         for backbone, batch in [("resnet50", 64), ("vgg16", 32)] if gpu else [("resnet50", 2)]:
-            yield from layers.training_steps(backbone, 448, batch, device, 2 * options.seconds)
+            yield from layers.training_steps(methods, backbone, 448, batch, device, options.seconds)
     else:
         yield against_a_script(options.data, options.backbone)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import skimage.data
@@ -114,15 +114,25 @@ def redro_times(
 
 
 def training_steps(
-    backbone: str, image_size: int, batch: int, device: torch.device, seconds: float
+    methods: Mapping[str, dict[str, Any]],
+    backbone: str,
+    image_size: int,
+    batch: int,
+    device: torch.device,
+    seconds: float,
 ) -> Iterator[Row]:
-    """Forward, backward and AdamW for 200 classes, in bfloat16 on a GPU, against `gap`."""
+    """Forward, backward and AdamW for 200 classes, in bfloat16 on a GPU, on random weights.
+
+    Each method is a name and arguments of `create_model`. The first is the baseline.
+    """
     layout = torch.channels_last
     images = torch.randn(batch, 3, image_size, image_size, device=device).to(memory_format=layout)
     labels = torch.randint(200, (batch,), device=device)
 
-    def stepper(head: str) -> Callable[[], None]:
-        model = create_model(backbone, head, 200, pretrained=False, image_size=image_size)
+    def stepper(options: dict[str, Any]) -> Callable[[], None]:
+        model = create_model(
+            backbone, num_classes=200, pretrained=False, image_size=image_size, **options
+        )
         model.to(device, memory_format=layout)  # type: ignore[call-overload]
         optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
@@ -135,7 +145,8 @@ def training_steps(
 
         return step
 
-    times = race({head: stepper(head) for head in ["gap", *MAIN_HEADS]}, device, seconds)
-    for head, time in times.items():
-        row = {"backbone": backbone, "pixels": image_size, "batch": batch, "head": head}
-        yield row | {"step ms": time, "× gap": time / times["gap"]}
+    times = race({name: stepper(options) for name, options in methods.items()}, device, seconds)
+    baseline = next(iter(times))
+    for name, time in times.items():
+        row = {"backbone": backbone, "pixels": image_size, "batch": batch, "method": name}
+        yield row | {"step ms": time, f"× {baseline}": time / times[baseline]}
