@@ -197,6 +197,9 @@ say("Scoring the test images.")
 outcome, held_out = comparison.fit(winner), ranking.accuracy(winner)
 has_score = len(outcome.hits) > 0
 say(outcome.score())
+if not outcome.is_scored.all():
+    low, high = held_out.low, held_out.high
+    say(f"The held-out score is {held_out.mean:.1f}% (95% interval {low:.1f}% to {high:.1f}%).")
 if has_score and winner.head != "gap":
     say(outcome.against(comparison.fit(ranking.rival(winner))))
 every_class = set(ranking.labels) == set(outcome.labels[outcome.is_scored])
@@ -239,7 +242,7 @@ save_table(recalls, "11_your_images_recalls", *place, caption="Each class's reca
 # %% [markdown]
 # ## Labels to check
 #
-# Where a model that has not seen an image is sure of another class, the label is often wrong. Go
+# Where a model that has not seen an image all but rules out its label, the label is often wrong. Go
 # through the list from the top, until the labels turn out to be right. The rest are just hard.
 
 # %%

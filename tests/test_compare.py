@@ -214,7 +214,7 @@ def test_only_scored_test_images_count_and_a_group_counts_together(compare, tmp_
         write_tensors(run.folder / "predictions.safetensors", tensors)
         return Outcome(run, "It")
 
-    assert "on 10 test images" in scoring(10).score() and ": 8 test images" in scoring(10).score()
+    assert "on 10 test images" in scoring(10).score() and "and 8 test images" in scoring(10).score()
     assert scoring(10).gain(doubled).mean == 0
     assert "Go by the held-out score" in scoring(0).score()
 

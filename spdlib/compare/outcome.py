@@ -51,7 +51,10 @@ class Outcome:
             f"{self.majority:.1f}%. The mean recall of the classes is {self.mean_recall.mean:.1f}%."
         )
         if left_out:
-            words += f" Left out, as further shots of training scenes: {left_out:,} test images."
+            words += (
+                f" The images come in bursts, and {left_out:,} test images that show a training "
+                "scene are left out. Others may remain, so go by the held-out score if it is lower."
+            )
         return words
 
     def gain(self, other: "Outcome") -> Interval:

@@ -1,17 +1,18 @@
 """The training labels that are probably wrong."""
 
+from dataclasses import replace
+
 import pandas as pd
 import torch
 from torch import Tensor
 
-from spdlib.probe.classifier import ProbeClassifier
 from spdlib.training import Run
 
 
 def find_suspects(run: Run) -> pd.DataFrame:
     """The training images to which a probe that has not seen them gives another class.
 
-    The first are those where its guess leads their label by the most probability.
+    The first are those whose label it finds the least probable.
     """
     train, classes = run.dataset.train, run.dataset.classes
     indices, probabilities = _unseen_probabilities(run)
@@ -27,24 +28,19 @@ def find_suspects(run: Run) -> pd.DataFrame:
             "probability of the predicted": of_guess.numpy().round(4),
         }
     )
-    order = (of_label - of_guess).argsort(stable=True)
+    order = of_label.argsort(stable=True)
     return table.iloc[order[(guesses != labels)[order]].numpy()].reset_index(drop=True)
 
 
 def _unseen_probabilities(run: Run) -> tuple[Tensor, Tensor]:
     """Indices of training images, and their probabilities (images, classes)."""
+    if run.dataset.val:  # It might be held out in their place.
+        run = run.variant(replace(run.dataset, val=None))
     train, held = run.dataset.train, run.held_out
-    is_training = held.indices < len(train)
-    if is_training.sum() == len(train):
-        return held.indices[is_training], held.probabilities[is_training]
-
-    # Only a sample, or only validation images, were held out. The sample's fit judges the rest.
-    settings = run.config.model_dump(include={"head", "dim", "head_options"})
-    probe = ProbeClassifier(**settings, penalty=held.penalty, random_state=run.config.seed)
-    held = probe.fit_sample(run.features(train), train.labels, run.groups).held_out_
-    is_rest = torch.isin(torch.tensor(train.labels), held.labels)  # It may lack some classes.
-    rest = is_rest.index_fill(0, held.indices, False).nonzero()[:, 0]
-    parts = [held.probabilities]
-    if len(rest):
-        parts.append(torch.tensor(probe.predict_proba(run.features(train.take(rest.tolist())))))
-    return torch.cat([held.indices, rest]), torch.cat(parts)
+    # Of many images only a sample is held out. Its fit judges the rest of the sample's classes.
+    is_rest = torch.isin(torch.tensor(train.labels), held.labels).index_fill(0, held.indices, False)
+    rest = is_rest.nonzero()[:, 0]
+    if not len(rest):
+        return held.indices, held.probabilities
+    of_rest = run.sample_probe.predict_proba(run.features(train.take(rest.tolist())))
+    return torch.cat([held.indices, rest]), torch.cat([held.probabilities, torch.tensor(of_rest)])
