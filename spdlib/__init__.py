@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from spdlib.model import create_model
     from spdlib.probe.classifier import ProbeClassifier
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Pooling",
     "ProbeClassifier",

@@ -66,7 +66,10 @@ def is_finished(run_folder: Path) -> bool:
 def read_result(run_folder: Path) -> dict[str, Any]:
     """A finished run's result.json: its scores, settings and timings."""
     result = _read_json(run_folder / "result.json")
-    return result | {"config": _EARLIER_CONFIG | result.get("config", {})}
+    config = _EARLIER_CONFIG | result.get("config", {})
+    if config.get("dataset") == "folder":  # Before format 3, a drawn split knew of no groups.
+        config.setdefault("groups_from", "none")
+    return result | {"config": config}
 
 
 def read_spec(run_folder: str | Path) -> dict[str, Any]:

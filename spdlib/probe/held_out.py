@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from spdlib.probe.ridge import balancing_weights
+from spdlib.probe.ridge import Ridge, balancing_weights
 
 #: The most images that are solved for exactly. With more, a sample of this size makes the choices.
 SAMPLE_SIZE = 2000
@@ -18,6 +18,8 @@ NEAR_IN_CLASS, NEAR_TO_OTHERS = 0.5, 0.8
 #: Likeness alone makes no group larger than this, or than a third of its class. A whole kind of
 #: image within a class is no burst, and leaving it out would ask too much of the rest.
 LARGEST_BURST = 12
+#: On samples without bursts that loss was at most 0.03, and on those with bursts at least 0.08.
+BURSTS_MATTER = 0.05
 
 
 class HeldOut(NamedTuple):
@@ -105,21 +107,15 @@ def bursts_flatter(means: Tensor, labels: Tensor, groups: Tensor, joined: Tensor
     """Whether `joined`, which is `join_bursts` of the rest, found bursts that would raise a score.
 
     It also joins some images that are merely alike. Leaving those out of a fit does no harm, but
-    leaving them out of a test would keep only its hard images. Real bursts show in the odds that
-    an image's nearest neighbour has its label: they fall by half once its burst is set aside.
+    leaving them out of a test would keep only its hard images. Real bursts cost a ridge regression
+    on the means more than `BURSTS_MATTER` of its accuracy, once they are left out together.
     """
-    unit = normalize(means)
-
-    def odds(numbers: Tensor) -> float:
-        hits = 0
-        for rows in torch.arange(len(unit)).split(256):
-            likeness = (unit[rows] @ unit.T).masked_fill_(
-                numbers[rows, None] == numbers, -torch.inf
-            )
-            hits += int((labels[likeness.argmax(1)] == labels[rows]).sum())
-        return (hits + 2) / (len(unit) - hits + 2)
-
-    return odds(joined) < odds(groups) / 2
+    vectors = normalize(means) - normalize(means).mean(0)
+    ridge = Ridge(
+        vectors / vectors.norm(dim=1).mean().clamp_min(1e-12), labels, int(labels.max()) + 1
+    )
+    apart, together = (ridge.leave_out(0.3, g).argmax(1) == labels for g in (groups, joined))
+    return bool(apart.double().mean() - together.double().mean() > BURSTS_MATTER)
 
 
 def shows_a_known_scene(means: Tensor, known: Tensor, labels: Tensor) -> Tensor:
