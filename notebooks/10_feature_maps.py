@@ -137,7 +137,7 @@ for (dataset, backbone), runs in results.groupby(["dataset", "backbone"], sort=F
         "→ names a wrong prediction. An inverse grows as variance is removed, which reads as blue."
     )
     note = " ".join([key, *setting_notes(grid, runs)])
-    name = f"10_feature_maps_{dataset}_{backbone}"
+    name = f"10_feature_maps_{dataset}_{backbone.rpartition('/')[2]}"  # not "hf-hub:owner/"
     save_figure(fig, name, profile, figures_dir, note=note)
     plt.close(fig)
     show_photographs(Path(figures_dir, profile, f"{name}.png"), public=dataset == "demo")

@@ -227,7 +227,8 @@ class Grid:
             return names[0], f"iSICE runs with normalise={names[0]}{reason}."
         where = f"on held-out training images of Birds with {pilot[0].backbone}"
         if not all(cell.done for cell in pilot):
-            return None, f"iSICE first tries normalise={', '.join(names)} {where}."
+            skip = f"SET=normalise={names[0]} would skip that"
+            return None, f"iSICE first tries normalise={', '.join(names)} {where}; {skip}."
         scores = {cell.options["normalise"]: cell.result()["top1"] for cell in pilot}
         best = max(names, key=scores.__getitem__)
         listed = ", ".join(f"{name} {score:.1f}%" for name, score in scores.items())
