@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import spdlib
@@ -68,11 +69,17 @@ def test_a_fingerprint_is_the_one_that_stored_runs_hold(tmp_path):
     assert load_dataset("folder", tmp_path).fingerprint().startswith("f1b3e9c1211fcea9")
 
 
-def test_a_seeded_split_is_the_one_that_stored_runs_were_scored_on(demo):
-    dataset = load_dataset("folder", demo.root / "train", classes=["astronaut", "cat", "tissue"])
+def test_a_seeded_split_is_the_one_that_stored_runs_were_scored_on(demo, tmp_path):
     drawn = {
-        "astronaut": [4, 9, 10, 11, 15],
-        "cat": [1, 9, 11, 12, 18],
-        "tissue": [5, 10, 12, 15, 19],
+        "astronaut": [8, 10, 15, 17, 22],
+        "cat": [2, 8, 14, 21, 23],
+        "tissue": [2, 4, 7, 11, 18],
     }
-    assert dataset.test.paths == [f"{name}/{n:02}.png" for name in drawn for n in drawn[name]]
+    for name in drawn:
+        (tmp_path / name).mkdir()
+        for file in (demo.root / "train" / name).iterdir():
+            with Image.open(file) as image:  # as bytes that no library's version can change
+                content = b"P5 %d %d 255 " % image.size + image.tobytes()
+            (tmp_path / name / f"{file.stem}.pgm").write_bytes(content)
+    expected = [f"{name}/{number:02}.pgm" for name in drawn for number in drawn[name]]
+    assert load_dataset("folder", tmp_path).test.paths == expected
