@@ -192,8 +192,9 @@ def test_run_all_shows_no_solution(page, lab, lesson):
     expect(output.locator("pre")).to_contain_text("✓")
 
     if any("sliders(" in cell.source for cell in sources):
-        picture = page.locator(".widget-interact img")
+        picture = page.locator(".sliders img:visible")
         before = picture.get_attribute("src")
-        page.locator(".widget-interact .noUi-handle").first.press("ArrowRight")
-        expect(picture).not_to_have_attribute("src", before, timeout=PATIENCE)
+        page.locator(".sliders input").first.press("ArrowRight")
+        expect(picture).not_to_have_attribute("src", before)
+        assert page.locator(".jupyter-widgets").count() == 0  # Reopening would lose a widget.
     page.evaluate(f"{panel}.sessionContext.shutdown()")

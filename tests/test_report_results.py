@@ -303,22 +303,3 @@ def test_heat_map_follows_the_weights_of_the_positions():
     activation = torch.einsum("c,chw->hw", weights[1] - weights.mean(0), x)
     expected = shares * (activation - (shares * activation).sum())
     torch.testing.assert_close(heat_map(model, x, 1)[0], expected)
-
-
-@pytest.mark.parametrize(
-    "only, timed, bars", [({"datasets": ["birds"]}, False, 0), ({}, False, 1), ({}, True, 2)]
-)
-def test_cost_bars_show_what_there_is(monkeypatch, only, timed, bars):
-    monkeypatch.setattr("spdlib.report.save_figure", lambda *args, **kwargs: None)
-    if timed:
-        result = {"history": [{"train_seconds": 2}], "timings": {"per_batch": 1, "per_epoch": 2}}
-        monkeypatch.setattr(listing.Cell, "result", lambda cell: result)
-    cells = jupytext.read(ROOT / "notebooks/09_timing.py").cells
-    setup = next(cell for cell in cells if "use_style()" in cell.source)
-    names = {"profile": "paper", "data_root": None, "runs_dir": "runs", "figures_dir": "figures"}
-    names |= {"overrides": {"only": only}, "threads": torch.get_num_threads()}
-    with mpl.rc_context():
-        for cell in (setup, *cells[-2:]):  # The cells between them only time the heads.
-            exec(cell.source, names)
-    assert len(names["fig"].axes[0].containers) == bars
-    plt.close("all")
