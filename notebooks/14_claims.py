@@ -382,20 +382,21 @@ summary.save("14_claims_summary", profile, figures_dir, notes + method_notes(gri
 #
 # With k groups, a classifier's weight between two channels sees data in about one step of k. So
 # ReDro needs more steps, and a short run would make it look worse than it is. Here a reduction
-# layer and a classifier learn on ResNet-18's frozen features, with 8 groups and with none. There
-# are 128 channels and 144 positions, so the matrix has full rank.
+# layer and a classifier learn through MPN-COV on ResNet-18's frozen features, with 8 groups and
+# with none. There are 128 channels and 144 positions, so the matrix has full rank.
 #
 # The paper's rule for evaluation is not known, so we score each trained model under four: the
 # **full** matrix; **fixed** groups; the mean over **four masks** of random groups; and the full
 # matrix **scaled**, with its entries off the diagonal multiplied by their chance of being kept, as
 # in dropout. A held-out fifth of the training images chooses the rate and the rule.
 #
-# This runs on the CPU, since a GPU decomposes large matrices one at a time. It takes a quarter
-# of an hour of one core for 500 training images, so `quick` runs it only on the first dataset that
-# `DATASETS` names. The demo runs a token version.
+# This runs on the CPU, since a GPU decomposes large matrices one at a time. It takes ten minutes of
+# one core for 500 training images, so `quick` runs it only on the first dataset that `DATASETS`
+# names. The [last results](../figures/gallery/14_claims_redro_summary.md) come from
+# `make quick NOTEBOOKS=notebooks/14_claims.py FOLDERS=cars20 DATASETS=cars20`.
 
 # %%
-K, RULES = 8, ["full", "fixed", "four masks", "scaled"]
+HEAD, K, RULES = "mpn_cov", 8, ["full", "fixed", "four masks", "scaled"]
 study, seeds, scored = None, max(3, grid.profile.seeds), [3, 6, 12, 24, 36, 48]
 if profile == "demo":
     study, seeds, scored = Study(grid, "demo", grid.profile.backbones[0], None), 1, [1]
@@ -434,105 +435,102 @@ def learn(study, head, k, rate, seed, scored):
     )
 
 
-def at_best_rate(head, k):
-    """The chosen rate, and every seed's run at it."""
+def at_best_rate(k):
+    """Every seed's run at the chosen rate, and the rule with the least held-out loss over them."""
 
     def run(rate, seed=0):
-        return study.stored(learn, head, k, rate, seed, scored)
+        return study.stored(learn, HEAD, k, rate, seed, scored)
 
-    rate = 3e-3
+    rate, tried = 3e-3, [3e-3]
     if profile != "demo":
-        rate, _ = best_rate(lambda rate: run(rate)["held_out_loss"][-1].min(), rate)
-    return by_key(run(rate, seed) for seed in range(seeds)) | {"rate": rate}
+        rate, tried = best_rate(lambda rate: run(rate)["held_out_loss"][-1].min(), rate)
+    runs = by_key(run(rate, seed) for seed in range(seeds))
+    rule = runs["held_out_loss"][:, -1].mean(0).argmin()
+    return runs | {"rate": rate, "tried": tried, "rule": rule}
 
 
-# %%
-DECOMPOSING = ["mpn_cov", "deepcov"]
-learnt = {(head, k): at_best_rate(head, k) for head in DECOMPOSING for k in (1, K) if study}
+learnt = {k: at_best_rate(k) for k in (1, K) if study}
 
 
 # %% jupyter={"source_hidden": true}
-# The tables, the learning curves and the sentences
-def chosen_rule(row):
-    """The number of the rule with the least held-out loss, over all the seeds."""
-    return learnt[row]["held_out_loss"][:, -1].mean(0).argmin()
-
-
-def right(row, scoring=-1, rule=None):
+# The learning curves, the tables and the sentences
+def right(k, scoring=-1, rule=None):
     """Whether each seed was right on each test image: (seeds, images)."""
-    rule = chosen_rule(row) if rule is None else rule
-    return study.hits(learnt[row]["guesses"][:, scoring, rule])
+    return study.hits(learnt[k]["guesses"][:, scoring, learnt[k]["rule"] if rule is None else rule])
 
 
-def against_none(head, scoring=-1, rule=None):
-    pair = right((head, K), scoring, rule), right((head, 1), scoring)
+def against_none(scoring=-1, rule=None):
+    pair = right(K, scoring, rule), right(1, scoring)
     return paired_difference(*pair, groups=study.groups["test"])
 
 
-def show_rules(notes):
-    rows = [
-        {
-            "head": head,
-            "Rule": name + " (chosen)" * int(rule == chosen_rule((head, K))),
-            "Held-out loss": f"{learnt[head, K]['held_out_loss'][:, -1, rule].mean():.3f}",
-            "Held-out top-1": f"{learnt[head, K]['held_out_top1'][:, -1, rule].mean():.1f}",
-            "Test top-1": f"{100 * right((head, K), rule=rule).mean():.1f}",
-            "Against no ReDro": points(against_none(head, rule=rule)),
-        }
-        for head in DECOMPOSING
-        for rule, name in enumerate(RULES)
-    ]
-    words = {"caption": f"ReDro with {K} groups, under each rule for evaluation.", "notes": notes}
-    display(save_table(pd.DataFrame(rows), "14_claims_redro_rules", profile, figures_dir, **words))
-
-
 def show_curves(notes):
-    fig, axes = plt.subplots(len(DECOMPOSING), 2, figsize=(8.4, 5.6), sharey=True, sharex="col")
-    rows = []
-    for (head, k), runs in learnt.items():
+    fig, axes = plt.subplots(1, 2, figsize=(8.4, 3.4), sharey=True)
+    table, name = {}, "14_claims_redro_learning"
+    for (k, runs), colour in zip(learnt.items(), ("C0", "C1"), strict=True):
+        label = "No ReDro" if k == 1 else f"k = {k}"
         seconds, loss = runs["seconds"].mean(0), runs["train_loss"].mean(0)
         curve = pd.DataFrame(
-            vars(accuracy_interval(right((head, k), scoring), groups=study.groups["test"]))
+            vars(accuracy_interval(right(k, scoring), groups=study.groups["test"]))
             for scoring in range(len(scored))
         )
-        label, colour = ("no ReDro", "C0") if k == 1 else (f"ReDro, k = {k}", "C1")
-        for ax, x in zip(axes[DECOMPOSING.index(head)], (scored, seconds), strict=True):
+        for ax, x in zip(axes, (scored, seconds), strict=True):
             ax.plot(x, curve["mean"], "o-", color=colour, markersize=3, label=label)
             ax.fill_between(x, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0)
-            ax.set_title(head_label(head))
-        rows.append(
-            {"head": head, "k": k, "Rate": f"{runs['rate']:.2g}"}
-            | {f"Epoch {n}": f"{top1:.1f}" for n, top1 in zip(scored, curve["mean"], strict=True)}
-            | {"Training loss": f"{loss[-1]:.3f}", "CPU seconds": f"{seconds[-1]:.0f}"}
-        )
-    axes[0, 0].legend()
-    axes[-1, 0].set_xlabel("epochs")
-    axes[-1, 1].set_xlabel("CPU seconds of training")
-    fig.supylabel("top-1 accuracy (%)", fontsize="medium")
-    name = "14_claims_redro_learning"
+        table[label, "loss"] = map("{:.3f}".format, loss)
+        table[label, "seconds"] = map("{:.0f}".format, seconds)
+        table[label, "top-1"] = map("{:.1f}".format, curve["mean"])
+    table["Difference", ""] = [points(against_none(scoring)) for scoring in range(len(scored))]
+    axes[0].set(xlabel="epochs", ylabel="top-1 accuracy (%)")
+    axes[1].set(xlabel="CPU seconds of training")
+    axes[1].legend(loc="lower right")
+    fig.suptitle(f"{head_label(HEAD)} with and without ReDro")
     save_figure(fig, name, profile, figures_dir, note=" ".join(["95% intervals.", *notes]))
-    words = {"caption": "Top-1 accuracy (%) under the chosen rule.", "notes": notes}
-    display(save_table(pd.DataFrame(rows), name, profile, figures_dir, **words))
+    table = pd.DataFrame({("Epoch", ""): scored} | {key: list(row) for key, row in table.items()})
+    caption = "The training loss, its CPU seconds, and top-1 accuracy (%) under the chosen rule."
+    display(save_table(table, name, profile, figures_dir, caption=caption, notes=notes))
+
+
+def show_rules(notes):
+    table = pd.DataFrame(
+        {
+            "Rule": f"{name} (chosen)" if rule == learnt[K]["rule"] else name,
+            "Held-out loss": f"{learnt[K]['held_out_loss'][:, -1, rule].mean():.3f}",
+            "Held-out top-1": f"{learnt[K]['held_out_top1'][:, -1, rule].mean():.1f}",
+            "Test top-1": f"{100 * right(K, rule=rule).mean():.1f}",
+            "Against no ReDro": points(against_none(rule=rule)),
+        }
+        for rule, name in enumerate(RULES)
+    )
+    words = {"caption": f"ReDro with {K} groups, under each rule for evaluation.", "notes": notes}
+    display(save_table(table, "14_claims_redro_rules", profile, figures_dir, **words))
 
 
 if study:
+    rates = "; ".join(
+        f"for k = {k}, {runs['rate']:g} of {', '.join(f'{rate:g}' for rate in runs['tried'])}"
+        for k, runs in learnt.items()
+    )
     notes = [
-        f"Gradient steps on a frozen {backbone_label(study.backbone.partition('.')[0])} at "
-        f"{study.image_size} pixels, d = {study.dim // 2}. Seeds: {seeds}. A held-out fifth of the "
-        "training images chose the rates and the rules. This is not the paper's experiment.",
+        f"{head_label(HEAD)} on a frozen {backbone_label(study.backbone.partition('.')[0])} at "
+        f"{study.image_size} pixels, d = {study.dim // 2}. Seeds: {seeds}. This is not the paper's "
+        "experiment.",
+        f"A held-out fifth of the training images chose the rule, and these rates: {rates}.",
         study.describe(),
     ]
     show_curves(notes)
     show_rules(notes)
+    share = learnt[K]["seconds"][:, -1].sum() / learnt[1]["seconds"][:, -1].sum()
     redro_summary = Summary()
-    for head in DECOMPOSING:
-        ours, plain = learnt[head, K], learnt[head, 1]
-        early, late = against_none(head, 0), against_none(head)
-        redro_summary.say(
-            "Does ReDro improve the accuracy?",
-            f"{head_label(head)} with {K} groups, against none, is {points(early)} points at epoch "
-            f"{scored[0]}. At epoch {scored[-1]} it is {points(late)}, which is {late.verdict}. An "
-            f"epoch takes {ours['seconds'][:, -1].sum() / plain['seconds'][:, -1].sum():.2f} of "
-            f'the time. Held-out images chose the rule "{RULES[chosen_rule((head, K))]}".',
-        )
+    for sentence in [
+        f"With {K} groups against none, {head_label(HEAD)} is {points(against_none(0))} points "
+        f"after epoch {scored[0]}.",
+        f"After epoch {scored[-1]}, at a training loss of "
+        f"{learnt[K]['train_loss'][:, -1].mean():.3f}, it is {points(against_none())} points, "
+        f"which is {against_none().verdict}.",
+        f"An epoch with ReDro takes {share:.0%} of the time of one without.",
+        f'Held-out images chose to evaluate by the rule "{RULES[learnt[K]["rule"]]}". With the '
+        f"full matrix the difference is {points(against_none(rule=0))} points.",
+    ]:
+        redro_summary.say("Does ReDro improve the accuracy?", sentence)
     redro_summary.save("14_claims_redro_summary", profile, figures_dir, notes)
