@@ -17,7 +17,7 @@ HEADS_PAGE, OWN_PAGE, EXAMPLE = (
     for path in ("docs/heads.md", "docs/own-head.md", "examples/my_head.py")
 )
 SECTIONS = dict(re.findall(r"^##+ ([^\n]+)\n(.*?)(?=^#|\Z)", HEADS_PAGE, re.M | re.S))
-BUILT_IN = [name for name in list_heads() if head_class(name).__module__.startswith("spdlib.")]
+BUILT_IN = list_heads()
 MY_HEAD = f"{ROOT / 'examples/my_head.py'}:MyHead"
 
 
@@ -28,7 +28,8 @@ def test_the_page_has_a_section_for_each_head_and_no_other():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_page_gives_the_options_the_size_and_marks_a_caveat(name):
     section, (_, options) = SECTIONS[f"`{name}`"], head_settings(name)
-    assert (f"(#{name}) † |" in HEADS_PAGE) == bool(head_class(name).caveat)
+    marks = " †" * bool(head_class(name).caveat) + " ‡" * head_class(name).needs_training
+    assert f"(#{name}){marks} |" in HEADS_PAGE
     assert ("redro" in options) == (f"`{name}`" in SECTIONS["ReDro"])
     if "redro" in options:
         section = SECTIONS["ReDro"] + section

@@ -80,6 +80,7 @@ SOUND = {
     "declared": "",
     "pooled": "(Square.apply(x) + x).mean((2, 3))",
 }
+WEIGHTED = "self.mix(((x * x + x)[..., 0] * w).mean(2))"
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,8 @@ SOUND = {
         ({"pooled": "x.amax((2, 3))"}, None),
         ({"pooled": "x[..., 0, 0]", "declared": "orderless = False"}, None),
         ({"pooled": "x[..., 0, 0]"}, "orderless: the output for shuffled positions"),
+        ({"declared": f"def weighted(self, x, w): return {WEIGHTED}"}, None),
+        ({"declared": "def weighted(self, x, w): return self(x * w[..., None])"}, "The weighted"),
         ({"slope": 1}, "The gradient has a relative error"),
         ({"decorator": "@once_differentiable"}, "The second derivative by torch.autograd.grad"),
         ({"declared": "scale_degree = 0"}, "scale_degree: the output for scaled features"),

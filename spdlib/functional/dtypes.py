@@ -53,15 +53,20 @@ def precise(x: Tensor, needs_float64: bool = False) -> Tensor:
     return x.double() if needs_float64 or beyond_repair else x
 
 
-def on_cpu_if_mps(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def on_cpu_if_mps[**Arguments](
+    function: Callable[Arguments, Tensor],
+) -> Callable[Arguments, Tensor]:
     """Decorate a function of tensors that needs float64 or `eigh`, which Apple's GPUs lack."""
 
+    def on_cpu(value: Any) -> Any:
+        return value.cpu() if isinstance(value, Tensor) else value
+
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        if not any(getattr(value, "is_mps", False) for value in args):
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
+        if not any(getattr(value, "is_mps", False) for value in (*args, *kwargs.values())):
             return function(*args, **kwargs)
-        on_cpu = [value.cpu() if isinstance(value, Tensor) else value for value in args]
-        return function(*on_cpu, **kwargs).to("mps")
+        named = {name: on_cpu(value) for name, value in kwargs.items()}
+        return function(*map(on_cpu, args), **named).to("mps")
 
     return call
 

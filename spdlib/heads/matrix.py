@@ -187,12 +187,16 @@ class MaxExp(CovariancePooling):
 
     def __init__(self, channels: int, power: Size = 150, centred: bool = True) -> None:
         super().__init__()
-        self.power, self.ignores_mean = power, centred
+        self.power, self.centred = power, centred
         self.least_positions = 2 if centred else 1
         self.out_features = triangle_size(channels)
 
+    @property
+    def ignores_mean(self) -> bool:  # type: ignore[override]
+        return self.centred
+
     def forward(self, x: Tensor) -> Tensor:
-        return roots.maxexp(x.flatten(2), self.power, centred=self.ignores_mean)
+        return roots.maxexp(x.flatten(2), self.power, centred=self.centred)
 
 
 @built_in("g2denet")

@@ -125,4 +125,5 @@ def _as_pooling(candidate: Any) -> type[Pooling]:
         return candidate
     label = getattr(candidate, "label", candidate.__name__)
     attributes = {"__module__": candidate.__module__, "label": label}
+    attributes["takes_weights"] = hasattr(candidate, "weighted")
     return type(candidate.__name__, (candidate, Pooling), attributes)
