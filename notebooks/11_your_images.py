@@ -300,10 +300,10 @@ print(f"Tables and figures are in {output}. To use the model in a terminal:")
 print(f"  {shlex.join(command)} --output predictions.csv")
 
 # %% [markdown]
-# To use it here, put a list of your own files into `new_images`, and run this cell again.
+# To use it here, list your own files or folders in `new_images`, and run this cell again.
 
 # %%
-new_images = [data.root / path for path in data.test.paths[:3]]
+new_images = [data.root / data.test.paths[0]]
 names, probabilities = spdlib.predict(model, new_images)
 [(name, round(float(row.max()), 3)) for name, row in zip(names, probabilities, strict=True)]
 

@@ -16,7 +16,7 @@ from spdlib.report import head_colour, literal
 from spdlib.report.heat_maps import heat_map, show_heat_map, show_image
 
 MOST_CLASSES = 30
-EXAMPLES = 4
+EXAMPLES = 3
 SHEET_COLUMNS = 6
 
 
@@ -74,7 +74,7 @@ def plot_evidence(outcome: Outcome, model: TrainedModel) -> Figure:
     groups = {title: indices for title, indices in groups.items() if len(indices)}
     colours = model.backbone.mean, model.backbone.std
 
-    fig = plt.figure(figsize=(1.6 * EXAMPLES, 4 * len(groups)))
+    fig = plt.figure(figsize=(1.8 * EXAMPLES, 4.3 * len(groups)))
     panels = fig.subfigures(len(groups), squeeze=False).flat
     for panel, (title, indices) in zip(panels, groups.items(), strict=True):
         panel.suptitle(title)
