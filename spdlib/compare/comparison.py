@@ -102,7 +102,7 @@ class Comparison:
             config, held_out = runs[0].config, [run.held_out for run in runs]
             reads = " + ".join(SOURCE_WORDS[source] for source in config.sources or [])
             if config.weighting:
-                reads += f", by {' and '.join(config.weighting)}"
+                reads += f", weighted by {' and '.join(config.weighting)}"
             backbone = _backbone_name(runs[0]) if len(self.backbones) > 1 else ""
             candidates.append(Candidate(config.head, reads, backbone, held_out, runs[0]))
         return Ranking(candidates)

@@ -96,7 +96,7 @@ def plot_suspects(suspects: pd.DataFrame, root: Path, model: TrainedModel) -> Fi
     """The first images of `find_suspects`, as the model sees them."""
     shown = suspects.head(3 * SHEET_COLUMNS)
     rows = math.ceil(len(shown) / SHEET_COLUMNS)
-    fig, axes = plt.subplots(rows, SHEET_COLUMNS, figsize=(1.6 * SHEET_COLUMNS, 2.3 * rows))
+    fig, axes = plt.subplots(rows, SHEET_COLUMNS, figsize=(1.6 * SHEET_COLUMNS, 2.5 * rows))
     for ax in axes.flat[len(shown) :]:
         ax.set_axis_off()
     for ax, (file, label, guess, _, sure) in zip(axes.flat, shown.to_numpy(), strict=False):
