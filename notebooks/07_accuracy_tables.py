@@ -167,7 +167,7 @@ save_table(
 # their four datasets, and so do we for each seed that has finished on all four.
 #
 # A covariance of n positions has a rank below n, so a width beyond n tests little. Under `quick`
-# this table therefore takes images of 448 pixels, which have 196 positions, and widths of 64 and
+# this table therefore takes images of 384 pixels, which have 144 positions, and widths of 64 and
 # 128. The demo's images have too few positions for either of its widths.
 
 # %% tags=["experiment"]
@@ -176,7 +176,7 @@ matrix_size = Experiment(
     "matrix_size",
     Block(FOUR, BOTH, wide + sweep("sice", dim=[128, 256])),
     core=profile != "paper",
-    **({"settings": {"image_size": 448}, "dim": 64} if profile == "quick" else {}),
+    **({"settings": {"image_size": 384}, "dim": 64} if profile == "quick" else {}),
 )
 
 # %%
