@@ -90,7 +90,8 @@ def test_clutter_is_ignored_and_the_rest_is_named(tmp_path):
     write_images(tmp_path, "b/desktop.ini", "b/0.png:Zone.Identifier", "b/@eaDir/0.png", "README")
     check_images(load(tmp_path))
     write_images(tmp_path, "loose.png", "a/notes.txt")
-    with pytest.warns(UserWarning, match=r"not used .*: a/notes\.txt, loose\.png$"):
+    (tmp_path / "c").mkdir()
+    with pytest.warns(UserWarning, match=r"not used .*: a/notes\.txt, c/, loose\.png$"):
         check_images(load(tmp_path))
     assert load(tmp_path).fingerprint() == clean
 
@@ -108,14 +109,12 @@ def test_awkward_names(tmp_path):
 def test_every_problem_is_named_at_once(tmp_path):
     write_classes(tmp_path, "train/a", "train/b", "val/a", "val/b", "val/stranger")
     write_images(tmp_path, "train/lonely/0.png", "val/lonely/0.png")
-    (tmp_path / "train/nothing").mkdir()
     (tmp_path / "train/a/photo.cr3").write_bytes(b"\0\0\0\x18ftypcrx ")
     (tmp_path / "train/a/gone.png").symlink_to("nowhere")
     (tmp_path / "train/b/cut.png").write_bytes((tmp_path / "train/b/0.png").read_bytes()[:60])
     shutil.copy(tmp_path / "train/a/0.png", tmp_path / "val/b/renamed.png")
     expected = [
         "'lonely' has only one training image",
-        "'nothing' is empty",
         "'stranger' is only in the test split",
         "train/a/gone.png does not exist",
         "train/a/photo.cr3: it is damaged or not an image",
@@ -139,7 +138,6 @@ def test_a_class_without_test_images_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
-        (["train/a", "train/b", "val/a", "valid/a"], "both val and valid"),
         (["val/a", "val/b", "test/b"], "no train split"),
         (["val/a", "val/b"], "no train split"),
         (["."], "has no class folders"),

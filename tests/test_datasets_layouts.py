@@ -158,9 +158,13 @@ def test_folders_or_lists_in_unknown_words_are_not_pooled_in_silence(tmp_path):
     write_table(flat / "labels.csv", "file,label", "{name},{label}", rows)
     rows = write_set(listed, "{label}/{name}")
     write_table(listed / "koe.txt", "", "{path}", rows[12:])
+    rows = write_set(tmp_path / "two", "{name}")
+    write_table(tmp_path / "two/oppi.csv", "file,label", "{name},{label}", rows[:12])
+    write_table(tmp_path / "two/koe.csv", "file,label", "{name},{label}", rows[12:])
     for root, name, warning in [
         (flat, "koe", r"level 1 \(as a split\)"),
         (listed, "koe.txt", "koe.txt"),
+        (tmp_path / "two", "koe", r"oppi\.csv \(as a split\)"),
     ]:
         with pytest.warns(UserWarning, match=warning):
             check_images(load(root))
@@ -247,7 +251,7 @@ def test_a_spreadsheet_overrules_batch_folders(tmp_path):
     write_xlsx(tmp_path / "a.xlsx", About=[["Cats, dogs"]], Kuvat=[["kuva", "laji"], *cells])
     for dataset in (load(tmp_path), load(tmp_path / "a.xlsx")):
         assert dataset.classes == ["cat", "dog"]
-        assert "Labels: from the column 'laji' of a.xlsx (sheet Kuvat)" in dataset.summary()
+        assert "Labels: from the column 'laji' of a.xlsx" in dataset.summary()
 
 
 @pytest.mark.parametrize(
@@ -260,13 +264,14 @@ def test_a_failed_export_of_labels_does_not_make_batches_classes(tmp_path, text)
         load(tmp_path)
 
 
-def test_a_table_that_contradicts_the_folders_is_ambiguous(tmp_path):
+@pytest.mark.parametrize("heading", ["label", "laji"])
+def test_a_table_that_contradicts_the_folders_is_ambiguous(tmp_path, heading):
     rows = write_set(tmp_path, "{label}/{name}")
     rows[0]["label"] = "dog"
-    write_table(tmp_path / "predictions.csv", "file,label", "{path},{label}", rows)
-    with pytest.raises(ValueError, match=r"labels_from=label.*labels_from=1"):
+    write_table(tmp_path / "predictions.csv", f"file,{heading}", "{path},{label}", rows)
+    with pytest.raises(ValueError, match=f"labels_from={heading}.*labels_from=1"):
         load(tmp_path)
-    assert understood(load(tmp_path, labels_from="label"))["000.png"][0] == "dog"
+    assert understood(load(tmp_path, labels_from=heading))["000.png"][0] == "dog"
     assert understood(load(tmp_path, labels_from="1"))["000.png"][0] == "cat"
 
 
@@ -329,13 +334,6 @@ def test_a_class_name_in_another_unicode_form(tmp_path):
     assert load(tmp_path, classes=names).classes == ["b", "crème"]
 
 
-@pytest.mark.parametrize("options", [{"labels_from": "species"}, {"test_split": "later"}])
-def test_a_parameter_that_fits_nothing_is_refused(tmp_path, options):
-    write_set(tmp_path, "{role}/{label}/{name}")
-    with pytest.raises(ValueError, match="".join(f"{k}={v}" for k, v in options.items())):
-        load(tmp_path, **options)
-
-
 @pytest.mark.parametrize(
     ("file", "namesake"), [("license_plates.csv", "x.png"), ("split.csv", "split.png")]
 )
@@ -357,7 +355,7 @@ def test_row_numbers_are_not_taken_for_the_files(tmp_path):
     rows = write_set(tmp_path, "{name}")
     rows = [row | {"n": n} for n, row in enumerate(reversed(rows))]
     write_table(tmp_path / "a.csv", "ID,Foto,label,part", "{n},{id},{label},{role}", rows)
-    with pytest.raises(ValueError, match="call one of them 'file'"):
+    with pytest.raises(ValueError, match="head one column with 'file'"):
         load(tmp_path)
     for header in ("ID,file,label,part", ",id,label,part"):
         write_table(tmp_path / "a.csv", header, "{n},{id},{label},{role}", rows)

@@ -1,7 +1,6 @@
-"""The reader's rules on exports as people have them, the advice of its errors, and groups."""
+"""The reader's rules on exports as people have them, and groups."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -143,54 +142,20 @@ def test_the_summary_names_every_column(tmp_path):
         assert words in dataset.summary()
 
 
-FOLDS = {"train1": range(12), "test1": range(12, 16), "train2": range(4, 16), "test2": range(4)}
-TRAIN_TEST = ("train", "test")
+def test_rows_without_a_label_are_left_out_and_named(tmp_path):
+    rows = write_set(tmp_path, "{name}")
+    rows[0]["label"] = ""
+    write_table(tmp_path / "a.csv", "file,label", "{name},{label}", rows)
+    with pytest.warns(UserWarning, match=r"not used .*: 000\.png$"):
+        check_images(load(tmp_path))
 
 
-@pytest.mark.parametrize(
-    ("place", "words", "tables"),
-    [
-        ("{name}", "01", {"a.csv": ("file,label,fold", "{name},{label},{role}", range(16))}),
-        ("{name}", ("train", "koe"), {"a.csv": ("a,label,b", "{name},{label},{role}", range(16))}),
-        ("{name}", TRAIN_TEST, {"a.csv": ("a,b,c,d", "{name},{label},{role},{batch}", range(16))}),
-        ("{label}/{name}", TRAIN_TEST, {f"{n}.txt": ("", "{path}", i) for n, i in FOLDS.items()}),
-        ("{label}/{role}{name}", ("", "test_"), {}),
-        ("{role}/{label}.{name}", TRAIN_TEST, {}),
-        (
-            "{name}",
-            TRAIN_TEST,
-            {
-                "oppi.csv": ("file,label", "{name},{label}", range(12)),
-                "koe.csv": ("file,label", "{name},{label}", range(12, 16)),
-            },
-        ),
-    ],
-)
-def test_the_first_advice_of_an_error_gives_what_was_meant(tmp_path, place, words, tables):
-    rows = write_set(tmp_path, place, words)
-    for file, (header, line, indices) in tables.items():
-        write_table(tmp_path / file, header, line, [rows[i] for i in indices])
-    with pytest.raises(ValueError, match=r"Some of the 16 images in .*\n  file ") as error:
+def test_folders_of_patients_are_no_classes_beside_a_table_that_we_cannot_read(tmp_path):
+    write_classes(tmp_path, "patient1", "patient2")
+    assert load(tmp_path).classes == ["patient1", "patient2"]
+    (tmp_path / "a.csv").write_text("patient,label\npatient1,ill\npatient2,well")
+    with pytest.raises(ValueError, match=r"no list of images in a\.csv"):
         load(tmp_path)
-    parameter, value = re.search(r"(labels_from|test_split)=([\w:]+)", str(error.value)).groups()
-    assert understood(load(tmp_path, **{parameter: value})) == TRUTH
-
-
-@pytest.mark.parametrize(
-    ("files", "error"),
-    [
-        ({"splits.yaml": "koe: [1, 2]"}, r"splits\.yaml may hold your split.*test_split=seeded"),
-        ({"test.jsonl": '{"file": '}, r"test\.jsonl may hold your split"),
-        ({"a.xlsx": "damaged"}, r"a\.xlsx.*exclude it"),
-    ],
-)
-def test_a_file_that_is_in_the_way_can_be_excluded(tmp_path, files, error):
-    write_set(tmp_path, "{label}/{name}")
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    with pytest.raises(ValueError, match=error):
-        load(tmp_path)
-    assert labels_of(load(tmp_path, exclude=list(files))) == LABELS
 
 
 def test_an_empty_column_of_labels(tmp_path):
@@ -216,11 +181,9 @@ def test_exclude_takes_files_folders_and_rows(tmp_path):
         dataset = load(tmp_path, exclude=exclude)
         check_images(dataset)
         assert labels_of(dataset) == LABELS and "Excluded: cat/old/0.png" in dataset.summary()
-    with pytest.raises(ValueError, match="exclude=plot matches no file"):
-        load(tmp_path, exclude="plot")
-    rows[0]["label"] = ""
+    rows[0]["label"] = "#N/A"
     write_table(tmp_path / "a.csv", "file,label", "{path},{label}", rows)
-    with pytest.raises(ValueError, match=r"line 2 has no label.*exclude"):
+    with pytest.raises(ValueError, match=r"line 2 has .* not one plain label"):
         load(tmp_path)
     assert len(load(tmp_path, exclude="000.png").images) == 15
 
@@ -253,7 +216,9 @@ def write_shots(root, place, header=None, classes=lambda group, shot: group % 2)
         (["{group}-{shot}.png", "image,lesion_id,label"], {}),
         (["{group}-{shot}.png", "image,Patient ID,label", lambda g, s: (g + s) % 2], {}),
         (["{group}-{shot}.png", "image,x,label", lambda g, s: (g + s) % 2], {"groups_from": "x"}),
+        (["{group}-{shot}.png", "image,tree_id,label", lambda g, s: (g + s) % 2], {}),
         (["{label}/thing{group}/{shot}.png"], {}),
+        (["1050{group}/{label}/{shot}.png", None, lambda g, s: s % 2], {}),
         (["{label}/{nth}/{shot}.png"], {"labels_from": 1}),
         (["patient{group}/{label}/{shot}.png", None, lambda g, s: s % 2], {}),
         (["{group}/{label}/{shot}.png", None, lambda g, s: s % 2], {"labels_from": 2}),

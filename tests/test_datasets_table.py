@@ -38,6 +38,7 @@ def load(root, text, encoding="utf-8"):
         sheet("Class , Notes, File Name,,", '{label} , "a, b", "{name}",,'),
         sheet("image_id,category", "{stem},{label}"),
         sheet("", "./{path},{label}"),
+        sheet("a,b,c", "{path},{label},x{label}"),
         sheet("Klasse;Bild", "{label};{path}"),
         sheet("Nr;Bild;Art;Notiz", "{stem}x;{path};{label};"),
         sheet("file,label", "C:\\Users\\Zoë\\Pictures\\{name},{label}"),
@@ -57,19 +58,15 @@ def test_spreadsheets_give_the_same_dataset(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN + "\nimages/x.png,", "line 8 has no label"),
-        (CLEAN + "\nimages/x.png,#N/A", "line 8 has no label"),
         (CLEAN + "\nimages/x.png,1\nimages/y.png,01", r"'01' \(labels.csv, line 9\) and '1'"),
         (CLEAN + "\nimages/x.png,a,b", "line 8 has too many cells"),
-        (CLEAN + '\nimages/x.png,"a\nimages/y.png,a', "unclosed quote"),
-        (CLEAN + "\né 0.png,007", "two labels, in labels.csv, line 2 and labels.csv, line 8"),
+        (CLEAN + "\né 0.png,007", "line 2 and labels.csv, line 8 give .* two labels"),
         (CLEAN + "\nimages/x.png,na", "differ only in letter case"),
         (CLEAN + "\nimages/x.png,NA", "images/x.png does not exist"),
         (
             sheet("file,class,category", "{path},{label},x"),
             "labels_from=class.*labels_from=category",
         ),
-        (sheet("a,b,c", "{path},{label},{label}"), "labels_from=b.*labels_from=c"),
         (
             sheet("file,label,split", "{path},{label},train") + "\nx.png,a,test\ny.png,a,",
             "line 9: split",

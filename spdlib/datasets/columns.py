@@ -6,7 +6,7 @@ of folders (in train/cat/1.jpg, level 1 is train and level 2 is cat), and the fi
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -14,21 +14,15 @@ from pathlib import Path
 from posixpath import dirname, splitext
 
 from spdlib.datasets.demo import is_demo
-from spdlib.datasets.tables import JSON, ImageFinder, ImageList, is_table, read_lists
-from spdlib.datasets.words import LABEL_HEADINGS, is_held_out, plain, role_of, roles_of, sole_role
+from spdlib.datasets.tables import ImageList, TableReader, is_table
+from spdlib.datasets.words import LABEL_HEADINGS, fits, is_held_out, plain, sole_role
 from spdlib.images.files import hidden_images, is_image, listing, normal, scan, some, stem
 
-# Files that may list images, and give them neither labels nor a split.
-NO_DATA = re.compile(r"(readme|licen[cs]es?)(\..*)?|(sample.?)?submission.*", re.IGNORECASE)
-OTHER_DATA = re.compile(r".*\.(ya?ml|xml|mat|np[yz]|pkl|parquet)", re.IGNORECASE)
-FLAGS = {"0", "1", "0.0", "1.0", ""}
-YES = {"1", "true", "True", "TRUE", "yes", "Yes"}
-# Files such as README and notes.txt at the top of the folder, which need no warning.
 DOCUMENT = re.compile(r"[^/.]*(\.(txt|md|rtf|docx?|pdf|html?))?|README.*", re.IGNORECASE)
+NO_DATA = re.compile(r"(readme|licen[cs]es?)(\..*)?|(sample.?)?submission.*", re.IGNORECASE)
+OTHER_DATA = (".yaml", ".yml", ".xml", ".mat", ".npy", ".npz", ".pkl", ".parquet")
 MASK_MARK = re.compile(r"^mask[_ -]|[_ .-](mask|gt|seg|segmentation)([_ -]?\d+)?$", re.IGNORECASE)
-MASK_FOLDER = re.compile(
-    r"(.*/|)(masks?|gt|ground.?truths?|segmentations?|trimaps)/.*", re.IGNORECASE
-)
+MASK_FOLDER = re.compile(r"(.*/|)(masks?|gt|ground.?truths?|segmentations?|trimaps)/", re.I)
 JPEG = (".jpg", ".jpeg")
 
 
@@ -36,61 +30,18 @@ JPEG = (".jpg", ".jpeg")
 class Column:
     kind: str  # "cells", "table", "level" or "name"
     key: str  # what the parameters call it: a heading, a level's number, or its kind
+    files: list[str] = field(default_factory=list)  # the tables that it is written in
     #: The images that have each value. One that is listed twice may have two values.
     parts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    lists: list[ImageList] = field(default_factory=list)  # those that it is written in
 
     @cached_property
     def values(self) -> dict[str, str]:
-        return {path: value for value, paths in self.parts.items() for path in paths}
-
-    @cached_property
-    def _roles_by_name(self) -> dict[str, str]:
-        names = self.parts.keys()
-        roles = roles_of(names)
-        if not roles and (self.kind != "cells" or len(names - {""}) == 1):
-            roles = {name: str(role_of(name)) for name in names if is_held_out(name)}
-        if (role := sole_role(self.key)) and len(names) == 2 and (yes := names & YES):  # is_train
-            rest = "test" if role == "train" else "train"
-            roles = {name: role if name in yes else rest for name in names}
-        return roles
-
-    def part(self, test_split: str | None) -> str:
-        """The value that `test_split` names here, or else an empty one."""
-        name = (test_split or "").removeprefix(f"{self.key}:")
-        name = stem(name) if self.kind == "table" and is_table(name) else name
-        return name if name in self.parts else ""
-
-    def part_roles(self, test_split: str | None = None) -> dict[str, str]:
-        """Train, val or test for the values. Empty unless they are named as a split."""
-        roles = self._roles_by_name
-        if not (tested := self.part(test_split)):
-            return roles
-        number = re.findall(r"\d+", tested)  # test2 goes with train2, and not with train1
-        fold = {name: role for name, role in roles.items() if re.findall(r"\d+", name) == number}
-        roles = fold if "train" in fold.values() else roles
-        return {name: role for name, role in roles.items() if role != "test"} | {tested: "test"}
-
-    def roles(self, test_split: str | None = None) -> dict[str, str]:
-        """Each image's role. Where lists overlap, as trainval and val do, it is held out."""
-        roles = self.part_roles(test_split)
-        names = sorted(roles, key=lambda name: ("train", "val", "test").index(roles[name]))
-        return {path: roles[name] for name in names for path in self.parts[name]}
-
-    def held_out(self, test_split: str | None = None) -> set[str]:
-        return {path for path, role in self.roles(test_split).items() if role != "train"}
-
-    def where(self, path: str) -> str:
-        """The lines that list an image, or else its path."""
-        rows = ((t, row) for t in self.lists for row in zip(t.lines, t.paths, strict=True))
-        lines = [f"{table.name}, line {line}" for table, (line, listed) in rows if listed == path]
-        return " and ".join(lines[:3]) or path
+        return {path: value for value, paths in self.parts.items() for path in paths if value}
 
     def __str__(self) -> str:
-        tables = some([table.name for table in self.lists], 3)
         return {
-            "cells": f"the column {self.key!r} of {tables or 'the table'}",
-            "table": f"the names of {tables}",
+            "cells": f"the column {self.key!r} of {some(self.files, 3)}",
+            "table": f"the names of {some(self.files, 3)}",
             "level": f"the folders at level {self.key}",
             "name": "the files' names",
         }[self.kind]
@@ -101,14 +52,13 @@ class ImageTable:
     root: Path
     images: list[str]
     columns: list[Column]
-    others: list[str]  # the files that are neither images nor documents
+    lines: dict[str, list[str]]  # where each image is listed
     unread: list[str]  # the files that could hold data, and list no images
-    empty: list[str]  # folders with nothing in them
-    left_out: list[str]  # masks and hidden images, in words
+    others: list[str]  # masks, empty folders, and other files, but no documents at the top
     excluded: list[str]
 
-    def of_kind(self, *kinds: str) -> list[Column]:
-        return [column for column in self.columns if column.kind in kinds]
+    def where(self, path: str) -> str:
+        return " and ".join(self.lines.get(path, [path])[:3])
 
     def __str__(self) -> str:
         """A few rows, spread over the table."""
@@ -123,33 +73,35 @@ class ImageTable:
 def tabulate(source: Path, exclude: Sequence[str]) -> ImageTable:
     """The table of the images in a folder, or of those that the file `source` lists."""
     root = source.parent if source.is_file() else _unwrap(source)
-    contents = scan(root)
-    files = contents.images + contents.others
-    excluded = _matching(root, files + contents.empty, exclude)
+    found = scan(root)
     # Earlier releases could write the demo among a user's images.
-    demo = {path for path in files if path.startswith("demo/")} if is_demo(root / "demo") else set()
-    masks = _masks([path for path in contents.images if path not in excluded])
-    gone = excluded | demo | masks
-    images, others, empty = ([p for p in paths if p not in gone] for paths in contents[:3])
+    exclude = [*exclude, f"{root}/demo"] if is_demo(root / "demo") else exclude
+    excluded = _matching(root, found.images + found.others + found.empty, exclude)
+    masks = _masks([path for path in found.images if path not in excluded])
+    images = [path for path in found.images if path not in masks]
+    others = [path for path in found.others + found.empty if path not in excluded]
 
-    data = [path for path in others if is_table(path) or OTHER_DATA.fullmatch(path)]
+    data = [path for path in others if is_table(path) or path.lower().endswith(OTHER_DATA)]
     data = [path for path in data if not NO_DATA.fullmatch(stem(path))]
-    stems = set(map(stem, contents.images))
-    if sum(stem(path) in stems for path in data) > 3:  # Such files each describe one image.
-        data = [path for path in data if stem(path) not in stems]
+    namesakes = {*map(stem, data)} & {*map(stem, images)}  # Many such each describe one image.
+    data = [path for path in data if len(namesakes) <= 3 or stem(path) not in namesakes]
     data = [source.name] if source.is_file() else data
-    finder = ImageFinder(root, images + sorted(excluded.intersection(contents.images)), excluded)
-    lists = [found for file in data if is_table(file) for found in read_lists(file, finder)]
-    listed = {path for table in lists for path in table.paths} - excluded
-    images = sorted(listed) if source.is_file() else images + sorted(listed.difference(images))
+    reader = TableReader(root, images if data else [], excluded)
+    lists = [one for file in filter(is_table, data) for one in reader.read(file)]
 
-    columns = _table_columns(lists, listed) + _path_columns(images)
-    left_out = contents.hidden + ["demo/ (our demo)"] * bool(demo)
-    left_out += [f"{path} (a mask)" for path in sorted(masks - listed)]
-    read = {table.file for table in lists}
+    lines = defaultdict(list)
+    for one in lists:
+        for path, line in zip(one.paths, one.lines, strict=True):
+            lines[path].append(line)
+    images = sorted(lines) if source.is_file() else images + sorted(lines.keys() - set(images))
+    images = [path for path in images if path not in excluded]
+    columns = _table_columns(lists, excluded) + _path_columns(images)
+    read = {one.file for one in lists}
     others = [path for path in others if path in read or not DOCUMENT.fullmatch(path)]
-    unread = sorted(set(data) - read)
-    return ImageTable(root, images, columns, others, unread, empty, left_out, sorted(excluded))
+    others += found.hidden + [f"{path} (a mask)" for path in masks - lines.keys()]
+    return ImageTable(
+        root, images, columns, lines, sorted({*data} - read), others, sorted(excluded)
+    )
 
 
 def _unwrap(root: Path) -> Path:
@@ -181,67 +133,58 @@ def _masks(images: list[str]) -> set[str]:
     """
     beside_images = {found[1] for p in images if (found := re.match(r"(.*/|)(?i:images?)/", p))}
     masks, marked = set(), {path for path in images if MASK_MARK.search(stem(path))}
-    for found in filter(None, map(MASK_FOLDER.fullmatch, images)):
+    for found in filter(None, map(MASK_FOLDER.match, images)):
         if found[1] in beside_images:
-            masks.add(found[0])
-        elif found[2].lower() != "mask" and not found[0].lower().endswith(JPEG):  # else a class
-            marked.add(found[0])
+            masks.add(found.string)
+        elif found[2].lower() != "mask" and not found.string.lower().endswith(JPEG):  # else a class
+            marked.add(found.string)
     stems = {stem(path) for path in images if path not in marked}
     masks |= {path for path in marked if MASK_MARK.sub("", stem(path)) in stems}
 
-    def mask_rank(path: str) -> int:
-        return path.lower().endswith(".png") - path.lower().endswith(JPEG)
-
-    lowest = {splitext(p)[0]: mask_rank(p) for p in sorted(images, key=mask_rank, reverse=True)}
-    twins = [path for path in images if mask_rank(path) > lowest[splitext(path)[0]]]
-    sizes, paired = (Counter(map(dirname, paths)) for paths in (images, twins))
+    jpegs_last = sorted(images, key=lambda p: (p.lower().endswith(JPEG), p[-4:].lower() != ".png"))
+    twins = {*images} - {*{splitext(path)[0]: path for path in jpegs_last}.values()}
+    sizes, paired = Counter(map(dirname, images)), Counter(map(dirname, twins))
     return masks | {path for path in twins if 4 * paired[dirname(path)] > sizes[dirname(path)]}
 
 
-def _table_columns(lists: list[ImageList], images: set[str]) -> list[Column]:
+def _table_columns(lists: list[ImageList], excluded: set[str]) -> list[Column]:
     """A column for each heading, which may run through several tables, and one for their names."""
     columns: dict[str, Column] = {}
-    sheets = Counter(table.file for table in lists)
+    sheets = Counter(one.file for one in lists)
     stems = Counter(map(stem, sheets))
-    names = Column("table", "table", lists=lists)
-    for table in lists:
-        for heading, cells in _with_one_hot_joined(table.cells).items():
+    names = Column("table", "table", list(sheets))
+    for file, sheet, paths, _, cells in lists:
+        for heading, values in _with_one_hot_joined(cells).items():
             column = columns.setdefault(plain(heading) or heading, Column("cells", heading))
-            if not any(cells):  # as for test images whose labels are secret
-                continue
-            column.lists.append(table)
-            for path, cell in zip(table.paths, cells, strict=True):
-                # A record may lack a field. Doubled and no-break spaces look like one space.
-                if path in images and (cell or not table.file.lower().endswith(JSON)):
-                    column.parts[re.sub(r"[^\S\n]+", " ", cell)].append(path)
-        title = stem(table.file) if stems[stem(table.file)] == 1 else table.file.rpartition(".")[0]
-        title = table.sheet if sheets[table.file] > 1 else normal(title)
-        names.parts[title] += [path for path in table.paths if path in images]
+            column.files += [file] if file not in column.files else []
+            # A column may be empty throughout, as for test images whose labels are secret.
+            for path, value in zip(paths, values, strict=True) if any(values) else []:
+                if path not in excluded:  # Doubled and no-break spaces look like one space.
+                    column.parts[re.sub(r"[^\S\n]+", " ", value)].append(path)
+        title = normal(stem(file) if stems[stem(file)] == 1 else splitext(file)[0])
+        names.parts[sheet if sheets[file] > 1 else title] += [p for p in paths if p not in excluded]
     return [*columns.values(), names] if lists else []
 
 
 def _with_one_hot_joined(cells: dict[str, list[str]]) -> dict[str, list[str]]:
     """Turn a column of 0 and 1 for each class into one column of labels."""
-    is_split = {h: sole_role(h) and h != "train" for h in cells}  # is_train, but not the vehicle
-    flags = [h for h, c in cells.items() if any(c) and {*c} <= FLAGS and not is_split[h]]
-    rows = zip(*map(cells.__getitem__, flags), strict=True)
+    flags = [h for h, c in cells.items() if any(c) and {*c} <= {"0", "1", "0.0", "1.0", ""}]
+    flags = [h for h in flags if not (is_held_out(h) or plain(h) == "istrain")]
+    rows = zip(*(cells[heading] for heading in flags), strict=True)
     marked = [list(compress(flags, (cell.startswith("1") for cell in row))) for row in rows]
-    has_labels = any(re.fullmatch("|".join(LABEL_HEADINGS), plain(heading)) for heading in cells)
+    has_labels = any(fits("|".join(LABEL_HEADINGS), heading) for heading in cells)
     if has_labels or len(flags) < 2 or sum(len(row) == 1 for row in marked) <= 0.8 * len(marked):
         return cells
     rest = {heading: column for heading, column in cells.items() if heading not in flags}
     return {"label": ["|".join(row) for row in marked]} | rest
 
 
-def _path_columns(images: Iterable[str]) -> list[Column]:
+def _path_columns(images: list[str]) -> list[Column]:
     """A column for each level of folders, and one for the files' names without their numbers."""
-    levels: dict[int, Column] = {}
-    names = Column("name", "name")
+    depth = max((path.count("/") for path in images), default=0)
+    levels, names = [Column("level", str(n + 1)) for n in range(depth)], Column("name", "name")
     for path in images:
-        for level, folder in enumerate(normal(path).split("/")[:-1], 1):
-            if level not in levels:
-                levels[level] = Column("level", str(level))
-            levels[level].parts[folder].append(path)
-        if name := re.sub(r"^[\W\d_]+|[\W\d_]+$", "", normal(stem(path))):
-            names.parts[name].append(path)
-    return [*levels.values(), names]
+        for level, folder in zip(levels, normal(path).split("/")[:-1], strict=False):
+            level.parts[folder].append(path)
+        names.parts[re.sub(r"^[\W\d_]+|[\W\d_]+$", "", normal(stem(path)))].append(path)
+    return [*levels, names]

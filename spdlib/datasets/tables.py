@@ -7,89 +7,139 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from spdlib.datasets.words import FILE_HEADING, LABEL_HEADINGS, plain, role_of
+from spdlib.datasets.words import FILE_HEADING, LABEL_HEADINGS, fits, role_of
 from spdlib.images.files import has_image_suffix, normal, some
 
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods")
 JSON = (".json", ".jsonl", ".manifest")
-TABLES = (*SPREADSHEETS, *JSON, ".csv", ".tsv", ".txt")
 
 Rows = list[tuple[int, list[str]]]  # each with the number of its line
 
 
-@dataclass
-class ImageList:
+class ImageList(NamedTuple):
     """A file or a sheet with a row for each image."""
 
     file: str  # relative to the root
     sheet: str
-    lines: list[int]
     paths: list[str]  # each row's image
+    lines: list[str]  # where each row stands, in words
     cells: dict[str, list[str]]  # the other columns, by their headings
-
-    @property
-    def name(self) -> str:
-        return f"{self.file} (sheet {self.sheet})" if self.sheet else self.file
 
 
 def is_table(path: str) -> bool:
-    return path.lower().endswith(TABLES)
+    return path.lower().endswith((*SPREADSHEETS, *JSON, ".csv", ".tsv", ".txt"))
 
 
-class ImageFinder:
-    """The images under `root`, by the names that tables give them.
-
-    A name may lack its leading folders, its suffix or the leading zeros of a number, and may differ
-    in letter case. It may be a path on another computer, or a labelling tool's address.
-    """
+class TableReader:
+    """Reads the tables under `root`. The `images` include the `excluded` ones, which have rows."""
 
     def __init__(self, root: Path, images: list[str], excluded: set[str]) -> None:
-        self.root, self.images, self.excluded, self._known = root, images, excluded, set(images)
+        self.root, self.images, self.excluded = root, set(images), excluded
+        self.by_ending = defaultdict(list)
+        for path in images:
+            stem = posixpath.splitext(_spelling(path))[0]
+            for spelling in {_spelling(path), stem, _without_zeros(stem)}:
+                for ending in _endings(spelling):
+                    self.by_ending[ending].append(path)
 
-    def find(self, cell: str, folder: str) -> list[str]:
-        """The paths, relative to the root, that fit a cell of a table that lies in `folder`."""
+    def find(self, cell: str, folder: str = "") -> list[str]:
+        """The images that fit a cell of a table that lies in `folder`."""
         name = posixpath.normpath(cell.replace("\\", "/"))
         for path in (posixpath.normpath(posixpath.join(folder, name)), name):
-            if path in self._known:
-                return [path]
             # Unlike Path.is_file, this accepts text that is too long to be a path.
-            if has_image_suffix(path) and os.path.isfile(self.root / path):  # noqa: PTH113
+            if path in self.images or (has_image_suffix(path) and os.path.isfile(self.root / path)):  # noqa: PTH113
                 return [os.path.relpath(self.root / path, self.root).replace(os.sep, "/")]
-        found = self._ending_in(name)
-        if not found and "/" in name:  # Label Studio puts eight digits before an upload's name.
-            address = normal(unquote(name.replace("?d=", "/").partition("?")[0]))
-            found = self._ending_in(re.sub(r"/[0-9a-f]{8}-(?!.*/)", "/", address))
-        return [path for path in found if path.startswith(f"{folder}/")] or found
-
-    def _ending_in(self, name: str) -> list[str]:
-        is_absolute, parts = re.match(r"/|\w+:/|\.\./", name), _spelling(name).split("/")
-        for start in range(len(parts)):
-            ending = "/".join(parts[start:])
-            found = self._endings.get(ending) or self._endings.get(_without_zeros(ending), [])
+        # An address is escaped, and Label Studio puts eight digits before an upload's name.
+        address = unquote(name.replace("?d=", "/").partition("?")[0])
+        address = re.sub(r"/[0-9a-f]{8}-(?!.*/)", "/", address)
+        is_absolute = re.match(r"/|\w+:/|\.\./", name)
+        for start, ending in enumerate(_endings(_spelling(name)) + _endings(_spelling(address))):
+            found = self.by_ending.get(ending) or self.by_ending.get(_without_zeros(ending), [])
             if start and not is_absolute:  # test/1.png is not train/1.png
                 found = [path for path in found if path.count("/") == ending.count("/")]
             if found:
-                return found
+                return [path for path in found if path.startswith(f"{folder}/")] or found
         return []
 
-    @cached_property
-    def _endings(self) -> dict[str, list[str]]:
-        endings = defaultdict(list)
-        for path in self.images:
-            stem = posixpath.splitext(_spelling(path))[0]
-            for spelling in {_spelling(path), stem, _without_zeros(stem)}:
-                parts = spelling.split("/")
-                for start in range(len(parts)):
-                    endings["/".join(parts[start:])].append(path)
-        return endings
+    def read(self, file: str) -> list[ImageList]:
+        """The sheets of a file that list images."""
+        from charset_normalizer import from_path  # like python_calamine, in the extra `workbook`
+        from python_calamine import CalamineError, CalamineWorkbook
+
+        path = self.root / file
+        try:
+            if file.lower().endswith(SPREADSHEETS):
+                with CalamineWorkbook.from_path(path) as book:
+                    pages = (
+                        book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names
+                    )
+                    sheets = {p.name: _tidy(p.to_python(skip_empty_area=False)) for p in pages}
+            else:  # A free guess misreads short files, so the choice is among what Excel saves.
+                text = from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+                parse = _json_rows if file.lower().endswith(JSON) else self._delimited_rows
+                sheets = {"": parse(str(text.best()), path.suffix.lower())}
+        except (CalamineError, csv.Error) as error:
+            raise ValueError(f"can't read {path}: {error}. Save it again, or exclude it") from None
+        return [found for name, rows in sheets.items() if (found := self._list(file, name, rows))]
+
+    def _delimited_rows(self, text: str, suffix: str) -> Rows:
+        """The delimiter is the one that leaves an image's name in a cell of its own."""
+
+        def parse(delimiter: str) -> Iterator[list[str]]:
+            return csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
+
+        def merit(delimiter: str) -> tuple[int, int]:
+            top = [cells for _, cells in _tidy(islice(parse(delimiter), 100))]
+            named = sum(max(has_image_suffix(c) + bool(self.find(c)) for c in row) for row in top)
+            return named, sum(len(row) > 1 for row in top)
+
+        delimiter = max(",;\t| " if suffix == ".txt" else ",;\t|", key=merit)
+        rows = _tidy(parse(delimiter))
+        if delimiter == " ":  # Without its comments, such a list is ragged if labels have spaces.
+            rows = [(line, cells) for line, cells in rows if not cells[0].startswith("#")]
+            if len({len(cells) for _, cells in rows}) > 1:
+                rows = [(line, [first, " ".join(rest).strip()]) for line, (first, *rest) in rows]
+        return rows
+
+    def _list(self, file: str, sheet: str, rows: Rows) -> ImageList | None:
+        """The rows as a list of images, if most of them name an image or most images have one."""
+        distinct = {cell for _, cells in rows for cell in cells if cell}
+        found = {cell: self.find(cell, posixpath.dirname(file)) for cell in distinct}
+        if not (names := {cell for cell in distinct if found[cell] or has_image_suffix(cell)}):
+            return None
+        headings, rows = _header_and_body(rows, names)
+        cells = {h: ["".join(row[i : i + 1]) for _, row in rows] for i, h in enumerate(headings)}
+        heading, *rivals = _file_columns(cells, names)
+        files = cells.pop(heading)
+        # The numbers in a list of classes may be the names of images too.
+        repeats = any(len(set(column)) < len(rows) for column in cells.values() if any(column))
+        is_class_list = cells and not repeats and all(map(str.isdecimal, files))
+        if is_class_list or sum(f in names for f in files) <= min(len(rows), len(self.images)) / 2:
+            return None
+
+        result = ImageList(file, sheet, [], [], cells)
+        for (line, row), cell, *others in zip(
+            rows, files, *map(cells.__getitem__, rivals), strict=True
+        ):
+            where = f"{file}{sheet and f' (sheet {sheet})'}, line {line}"
+            if not cell or any(row[len(headings) :]):
+                problem = "too many cells; put quotes around names with commas"
+                raise ValueError(f"{where} has {problem if cell else 'no file; fill it in'}")
+            paths = _likeliest(found[cell], [file, sheet, *row])
+            paths = [path for path in paths if path not in self.excluded] or paths[:1]
+            if paths[1:]:
+                raise ValueError(f"{where} could be {some(paths)}; give its path, or exclude one")
+            if paths and any(paths[0] not in (found.get(other) or paths) for other in others):
+                raise ValueError(f"{where} names several images; head one column with 'file'")
+            result.paths.append(paths[0] if paths else cell.replace("\\", "/"))  # checked later
+            result.lines.append(where)
+        return result
 
 
 def _spelling(name: str) -> str:
@@ -101,87 +151,42 @@ def _without_zeros(name: str) -> str:
     return re.sub(r"(?<![^/])0*(\d+)(\.0+)?$", r"\1", name)
 
 
-def read_lists(file: str, finder: ImageFinder) -> list[ImageList]:
-    """The sheets of a file that list images."""
-    path = finder.root / file
-    if file.lower().endswith(SPREADSHEETS):
-        sheets = _spreadsheet(path)
-    elif file.lower().endswith(JSON):
-        sheets = {"": _json_rows(path)}
-    else:
-        sheets = {"": _delimited_rows(path, finder)}
-    lists = (_as_list(file, sheet, rows, finder) for sheet, rows in sheets.items())
-    return [found for found in lists if found]
+def _endings(path: str) -> list[str]:
+    """a/b/c, b/c and c."""
+    return [path.split("/", start)[-1] for start in range(path.count("/") + 1)]
 
 
-def _read_text(file: Path) -> str:
-    from charset_normalizer import from_path  # in the extra `workbook`
+def _tidy(rows: Iterable[Iterable[object]], first_line: int = 1) -> Rows:
+    """The rows that aren't empty, as text. A spreadsheet stores the label 1 as 1.0."""
 
-    # A free guess misreads short files, so the choice is among what Excel saves.
-    return str(from_path(file, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
+    def text(value: object) -> str:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        return normal(str(value)).strip()
 
-
-def _spreadsheet(file: Path) -> dict[str, Rows]:
-    from python_calamine import CalamineError, CalamineWorkbook  # in the extra `workbook`
-
-    try:
-        with CalamineWorkbook.from_path(file) as book:
-            pages = [book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names]
-            return {p.name: _tidy(enumerate(p.to_python(skip_empty_area=False), 1)) for p in pages}
-    except CalamineError as error:
-        raise ValueError(f"can't read {file}: {error}. Save it again, or exclude it") from None
+    texts = enumerate(([*map(text, row)] for row in rows), first_line)
+    return [(line, cells) for line, cells in texts if any(cells)]
 
 
-def _delimited_rows(file: Path, finder: ImageFinder) -> Rows:
-    """The delimiter is the one that leaves an image's name in a cell of its own."""
-    text = _read_text(file)
-
-    def rows(delimiter: str, most: int | None = None) -> Rows:
-        lines = io.StringIO(text, newline=None)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        return _tidy((reader.line_num, cells) for cells in islice(reader, most))
-
-    def fit(delimiter: str) -> tuple[int, int]:
-        top = [cells for _, cells in rows(delimiter, 100)]
-        points = (max(has_image_suffix(c) + bool(finder.find(c, "")) for c in row) for row in top)
-        return sum(points), sum(len(cells) > 1 for cells in top)
-
-    try:
-        delimiter = max(",;\t| " if file.suffix.lower() == ".txt" else ",;\t|", key=fit)
-        found = rows(delimiter)
-    except csv.Error as error:
-        raise ValueError(f"{file} has an unclosed quote ({error}); mend it or exclude it") from None
-    if delimiter == " ":  # Without its comments, such a list is ragged if its labels have spaces.
-        found = [(line, cells) for line, cells in found if not cells[0].startswith("#")]
-        if len({len(cells) for _, cells in found}) > 1:
-            found = [(line, [first, " ".join(rest).strip()]) for line, (first, *rest) in found]
-    return found
-
-
-def _json_rows(file: Path) -> Rows:
+def _json_rows(text: str, suffix: str) -> Rows:
     """A row for each record, unless the file is damaged or of a kind that we don't know."""
-    text, is_whole = _read_text(file), file.suffix.lower() == ".json"
+    lines = filter(str.strip, text.split("\n"))
     try:
-        lines = filter(str.strip, io.StringIO(text, newline=None))
-        data = json.loads(text) if is_whole else [*map(json.loads, lines)]
-        records = [dict(_fields("value", record)) for record in _records(data)]
+        match json.loads(text) if suffix == ".json" else [*map(json.loads, lines)]:
+            case {"images": images, "annotations": marks, "categories": kinds}:  # COCO
+                files, names = {i["id"]: i for i in images}, {k["id"]: k["name"] for k in kinds}
+                data = [files[m["image_id"]] | {"label": names[m["category_id"]]} for m in marks]
+            case {"classes": names, "labels": {**labels}}:  # FiftyOne
+                data = [{"file": f, "label": names[i]} for f, i in labels.items() if i is not None]
+            case {**entries}:  # {file: label}, {file: record} or {name: [files]}
+                lists = ((key, v if isinstance(v, list) else [v]) for key, v in entries.items())
+                data = [{"key": key, "value": item} for key, items in lists for item in items]
+            case other:
+                data = other
+        records = [dict(_fields("value", record)) for record in data]
     except (ValueError, LookupError, TypeError):
         return []
     headings = list({heading: None for record in records for heading in record})
-    return _tidy(enumerate([headings, *([r.get(h, "") for h in headings] for r in records)]))
-
-
-def _records(data: Any) -> list[Any]:
-    match data:
-        case {"images": images, "annotations": marks, "categories": categories}:  # COCO
-            files, names = {i["id"]: i for i in images}, {c["id"]: c["name"] for c in categories}
-            return [files[m["image_id"]] | {"label": names[m["category_id"]]} for m in marks]
-        case {"classes": names, "labels": {**labels}}:  # FiftyOne
-            return [{"file": f, "label": names[i]} for f, i in labels.items() if i is not None]
-        case dict():  # {file: label}, {file: record} or {name: [files]}
-            listed = ((key, v if isinstance(v, list) else [v]) for key, v in data.items())
-            return [{"key": key, "value": item} for key, items in listed for item in items]
-    return data
+    return _tidy([headings, *([r.get(h, "") for h in headings] for r in records)], first_line=0)
 
 
 def _fields(heading: str, value: Any) -> list[tuple[str, Any]]:
@@ -193,51 +198,6 @@ def _fields(heading: str, value: Any) -> list[tuple[str, Any]]:
     return [(heading, "" if value in (None, []) else value)]
 
 
-def _tidy(rows: Iterable[tuple[int, Iterable[object]]]) -> Rows:
-    """The rows that aren't empty, as text. A spreadsheet stores the label 1 as 1.0."""
-
-    def text(value: object) -> str:
-        is_whole = isinstance(value, float) and value.is_integer()
-        return normal(f"{value:.0f}" if is_whole else str(value)).strip()
-
-    texts = ((line, [*map(text, values)]) for line, values in rows)
-    return [(line, cells) for line, cells in texts if any(cells)]
-
-
-def _as_list(file: str, sheet: str, rows: Rows, finder: ImageFinder) -> ImageList | None:
-    """The rows as a list of images, if most of them name an image or most images have a row."""
-    distinct = {cell for _, cells in rows for cell in cells if cell}
-    found = {cell: finder.find(cell, posixpath.dirname(file)) for cell in distinct}
-    names = {cell for cell in distinct if found[cell] or has_image_suffix(cell)}
-    if not names:
-        return None
-    headings, rows = _header_and_body(rows, names)
-    cells = {h: ["".join(row[i : i + 1]) for _, row in rows] for i, h in enumerate(headings)}
-    heading, *rivals = _file_columns(cells, names)
-    files, cells = cells[heading], {h: c for h, c in cells.items() if h != heading}
-    # The numbers in a list of classes may be the names of images too.
-    repeats = any(len(set(column)) < len(rows) for column in cells.values() if any(column))
-    is_class_list = cells and not repeats and all(map(str.isdecimal, files))
-    if is_class_list or sum(f in names for f in files) <= min(len(rows), len(finder.images)) / 2:
-        return None
-
-    result = ImageList(file, sheet, [line for line, _ in rows], [], cells)
-    if rivals:
-        raise ValueError(f"{result.name} has several columns of images; call one of them 'file'")
-    for (line, row), cell in zip(rows, files, strict=True):
-        where = f"{result.name}, line {line}"
-        if any(row[len(headings) :]):
-            raise ValueError(f"{where} has too many cells; put quotes around names with commas")
-        if not cell:
-            raise ValueError(f"{where} has no file: {row}")
-        paths = _likeliest(found[cell], [file, sheet, *row])
-        paths = [path for path in paths if path not in finder.excluded] or paths[:1]
-        if paths[1:]:
-            raise ValueError(f"{where}: {cell} could be {some(paths)}; give its path, or exclude")
-        result.paths.append(paths[0] if paths else cell.replace("\\", "/"))  # for `check_images`
-    return result
-
-
 def _header_and_body(rows: Rows, names: set[str]) -> tuple[list[str], Rows]:
     """The headings, and the rows below them.
 
@@ -245,40 +205,28 @@ def _header_and_body(rows: Rows, names: set[str]) -> tuple[list[str], Rows]:
     files or labels, or else the nearest that is wider than a title.
     """
     start = next(i for i, (_, cells) in enumerate(rows) if names.intersection(cells))
-    width = len(rows[start][1])
-    wide = [i for i in range(start) if sum(map(bool, rows[i][1])) >= min(2, width)]
-    usual = re.compile(f"{FILE_HEADING}|{LABEL_HEADINGS[1]}")
-    known = [i for i in wide if any(usual.fullmatch(plain(cell)) for cell in rows[i][1])]
-    header, body = [""] * width, rows[start:]
-    if wide:
-        header, body = rows[(known or wide)[-1]][1], rows[(known or wide)[-1] + 1 :]
-    headings = [
-        cell if cell and cell not in header[:i] else f"column {i + 1}"
-        for i, cell in enumerate(header)
-    ]
-    return headings, [row for row in body if row[1] != header]
+    header = [""] * len(rows[start][1])
+    wide = [i for i in range(start) if sum(map(bool, rows[i][1])) >= min(2, len(header))]
+    usual = f"id|{FILE_HEADING}|{LABEL_HEADINGS[1]}"
+    if above := [i for i in wide if any(fits(usual, cell) for cell in rows[i][1])] or wide:
+        header, start = rows[above[-1]][1], above[-1] + 1
+    headings = [h if h and h not in header[:i] else f"column {i + 1}" for i, h in enumerate(header)]
+    return headings, [row for row in rows[start:] if row[1] != header]
 
 
 def _file_columns(cells: dict[str, list[str]], names: set[str]) -> list[str]:
-    """The column that names the most images, and any that could be meant as well."""
+    """The headings of the columns that name images, narrowed to the likeliest."""
     named = {heading: names.intersection(column) for heading, column in cells.items()}
-    most = max(map(len, named.values()))
-    able = [heading for heading in cells if len(named[heading]) >= most * 0.6]
+    able = [h for h in cells if len(named[h]) >= 0.6 * max(map(len, named.values()))]
     # Numbers in any column may equal the names of images, so whole file names come first.
     able = [heading for heading in able if any(map(has_image_suffix, named[heading]))] or able
-    for pattern in ("file", FILE_HEADING):
-        if headed := [heading for heading in able if re.fullmatch(pattern, plain(heading))]:
-            # An id may only number the rows.
-            unique = [h for h in able if h not in headed and len(named[h]) == most]
-            is_id = plain(headed[0]) == "id"
-            return headed + [h for h in unique if is_id and not h.startswith("column ")]
+    for pattern in ("file", FILE_HEADING, r"(?!column\d).*"):
+        able = [heading for heading in able if fits(pattern, heading)] or able
     return able
 
 
 def _likeliest(paths: list[str], row: list[str]) -> list[str]:
     """Of the images that share a name, those whose folders the row or its table names."""
-    if not paths[1:]:
-        return paths
-    hints = {*row, *map(role_of, row)} - {"", None}
+    hints = {*row, *map(role_of, row)} - {"", None} if paths[1:] else set()
     votes = [sum(bool({f, role_of(f)} & hints) for f in path.split("/")[:-1]) for path in paths]
     return [path for path, count in zip(paths, votes, strict=True) if count == max(votes)]

@@ -7,15 +7,17 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 # Patterns for `plain` names.
-FILE_HEADING = r"(image|img|photo|picture)?(file|path)(name|path)?|(image|img|photo)(name|id)?|id"
+FILE_HEADING = r"(image|img|photo|picture)?(file|path)(name|path)?|(image|img|photo)(name|id)?"
 LABEL_HEADINGS = (  # A heading of one of these patterns comes before those of the next.
     "label",
     "(label|class|category)(s|name)?|target",
-    "(label|class|category)(id|idx|index)|diagnosis|dx|choices?|(?!pred).*labels?",
+    "(label|class|category)(id|idx|index)|diagnosis|dx|choices?|(?!pred).*labels?"
+    "|klasse|class?e|[ck]at[eé]gor[ií][ae]|[eé]tiquet(a|te)|标签|类别|ラベル",
 )
-PERSON = r"(patient|subject|participant|person|case)(id|no|nr|number|name)?\d*|lesionid"
 SPLIT_HEADING = r".*split.*|k?fold\d*|subset|partition"
-NO_LABEL = r"unlabell?ed|unsorted|tosort|tolabel|unclassified|unannotated|unsup"
+PERSON = r"(patient|subject|participant|person|case)(id|no|nr|number|name)?\d*|lesionid"
+GROUP_HEADING = r".+id|group|location|site|slide|video"
+NO_LABEL = r"un(labell?ed|sorted|sortiert|classified|annotated|sup)|to(sort|label|do)|àtrier"
 STORAGE = r"(images?|imgs?|batch|shard)\d*"
 
 _ROLES = {
@@ -30,6 +32,10 @@ _ROLE = re.compile("|".join(f"(?P<{role}>({words})({_FILLER})?)" for role, words
 def plain(name: str) -> str:
     """A name in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
+
+
+def fits(pattern: str, name: str) -> bool:
+    return bool(re.fullmatch(pattern, plain(name)))
 
 
 def role_of(name: str) -> str | None:
