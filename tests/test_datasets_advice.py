@@ -33,7 +33,7 @@ def refusal(root, pattern, **options):
 @pytest.mark.parametrize(
     ("problem", "layout", "options"),
     [
-        ("no class folders", ["{role}/{label}.{name}"], {}),
+        ("no class folders", ["{role}/{label}.{name}", TRAIN_TEST, {"a.xml": ("", "", ALL)}], {}),
         ("ambiguous", ["{label}/{role}/{batch}x/{name}"], {}),
         (
             "ambiguous",

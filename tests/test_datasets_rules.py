@@ -170,7 +170,27 @@ def test_an_empty_column_of_labels(tmp_path):
 def test_names_label_the_training_images_beside_a_numbered_test_folder(tmp_path):
     write_set(tmp_path, "train/{label}.{name}")
     write_classes(tmp_path, "test1")
-    assert labels_of(load(tmp_path, labels_from="name")) == LABELS
+    assert labels_of(load(tmp_path)) == LABELS
+
+
+def test_the_names_that_cameras_give_are_no_classes(tmp_path):
+    write_set(tmp_path, "{role}_{name}", ("IMG", "DSC"))
+    with pytest.raises(ValueError, match="no class folders"):
+        load(tmp_path)
+
+
+def test_a_column_that_repeats_the_folders_does_not_make_them_the_classes(tmp_path):
+    rows = write_set(tmp_path, "{role}/{name}", ("north", "south"))
+    write_table(tmp_path / "a.csv", "file,camera,species", "{path},{role},{label}", rows)
+    with pytest.raises(ValueError, match=r"labels_from=species.*labels_from=1"):
+        load(tmp_path)
+
+
+def test_dates_give_way_to_the_only_other_column(tmp_path):
+    rows = write_set(tmp_path, "{name}")
+    line = "{name},1{batch[5]}.09.2024,{role},{label}"
+    write_table(tmp_path / "a.csv", "Foto,Datum,x,Befund", line, rows)
+    assert understood(load(tmp_path)) == TRUTH
 
 
 def test_exclude_takes_files_folders_and_rows(tmp_path):
@@ -213,11 +233,12 @@ def write_shots(root, place, header=None, classes=lambda group, shot: group % 2)
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        (["{group}-{shot}.png", "image,lesion_id,label"], {}),
-        (["{group}-{shot}.png", "image,Patient ID,label", lambda g, s: (g + s) % 2], {}),
-        (["{group}-{shot}.png", "image,x,label", lambda g, s: (g + s) % 2], {"groups_from": "x"}),
-        (["{group}-{shot}.png", "image,tree_id,label", lambda g, s: (g + s) % 2], {}),
+        (["{group}x{shot}.png", "image,lesion_id,label"], {}),
+        (["{group}x{shot}.png", "image,Patient ID,label", lambda g, s: (g + s) % 2], {}),
+        (["{group}x{shot}.png", "image,x,label", lambda g, s: (g + s) % 2], {"groups_from": "x"}),
+        (["{group}x{shot}.png", "image,tree_id,label", lambda g, s: (g + s) % 2], {}),
         (["{label}/thing{group}/{shot}.png"], {}),
+        (["{label}/C{group}P_cell_{shot}.png", None, lambda g, s: s % 2], {}),
         (["1050{group}/{label}/{shot}.png", None, lambda g, s: s % 2], {}),
         (["{label}/{nth}/{shot}.png"], {"labels_from": 1}),
         (["patient{group}/{label}/{shot}.png", None, lambda g, s: s % 2], {}),

@@ -120,7 +120,7 @@ def _file_problems(dataset: Dataset, seen: dict[str, Inspection]) -> Iterator[st
         yield from (f"{dataset.root / path} does not exist" for path in missing_files(dataset))
     for path, found in seen.items():
         if found.problem:
-            yield found.problem
+            yield found.problem + "; replace or exclude it" * (dataset.name == "folder")
         elif found.span:
             try:
                 levels_for(found.span, dataset.decoding)

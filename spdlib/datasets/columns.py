@@ -28,7 +28,7 @@ JPEG = (".jpg", ".jpeg")
 
 @dataclass(eq=False)
 class Column:
-    kind: str  # "cells", "table", "level" or "name"
+    kind: str  # "cells", "table", "level", "name" or "prefix"
     key: str  # what the parameters call it: a heading, a level's number, or its kind
     files: list[str] = field(default_factory=list)  # the tables that it is written in
     #: The images that have each value. One that is listed twice may have two values.
@@ -44,6 +44,7 @@ class Column:
             "table": f"the names of {some(self.files, 3)}",
             "level": f"the folders at level {self.key}",
             "name": "the files' names",
+            "prefix": "the start of the files' names",
         }[self.kind]
 
 
@@ -180,11 +181,14 @@ def _with_one_hot_joined(cells: dict[str, list[str]]) -> dict[str, list[str]]:
 
 
 def _path_columns(images: list[str]) -> list[Column]:
-    """A column for each level of folders, and one for the files' names without their numbers."""
+    """A column for each level of folders, for the cat of cat.1.jpg, and for the p3 of p3_1.jpg."""
     depth = max((path.count("/") for path in images), default=0)
-    levels, names = [Column("level", str(n + 1)) for n in range(depth)], Column("name", "name")
+    levels = [Column("level", str(number + 1)) for number in range(depth)]
+    names, prefixes = Column("name", "name"), Column("prefix", "prefix")
     for path in images:
         for level, folder in zip(levels, normal(path).split("/")[:-1], strict=False):
             level.parts[folder].append(path)
         names.parts[re.sub(r"^[\W\d_]+|[\W\d_]+$", "", normal(stem(path)))].append(path)
-    return [*levels, names]
+        prefixes.parts["".join(re.findall(r"^([^_ -]*\d[^_ -]*)[_ -]", stem(path)))].append(path)
+    are_shared = "" not in prefixes.parts and 0 < len(prefixes.parts) <= len(images) / 2
+    return [*levels, names] + [prefixes] * are_shared

@@ -25,6 +25,7 @@ LAYOUTS = (
 SEEDED = "seeded"  # the value of `test_split` that pools all the images
 POOL = f"set test_split={SEEDED} to pool all the images and draw a split"
 LEAST_GROUPS = 5  # to a class
+SERIAL = re.compile(r"|[1-9]\d{3,}|\d+[-./]\d+[-./]\d+.*")  # a long number or a date
 # What spreadsheets and programs write for a missing value, and for what is more than a value.
 NO_VALUE = re.compile(r"#(N/?[ADV]|N/?B|\S+[!?]|#+)|n/a|nan|null|<NA>|\?+|-", re.IGNORECASE)
 NOT_PLAIN = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)|b'.*'|=.*\(.*\)|.*\n.*", re.DOTALL)
@@ -59,7 +60,9 @@ def read_own(
             parts[roles[path]].append((path, labels[path]))
     used = {*roles, *(file for c in labelled_by + split_by + grouped_by for file in c.files)}
     skipped = [path for path in table.images + table.others if path not in used]
-    idle = [c for c in rest if c.kind != "name" and c.values and c not in grouped_by]
+    idle = [
+        c for c in rest if c.kind not in ("name", "prefix") and c.values and c not in grouped_by
+    ]
     if not (split_by or test_split):
         skipped += [f"{c} (as a split)" for c in idle if _is_like_a_split(c, labels)]
     idle = [c for c in idle if c.kind != "table" or len(c.parts) > 1]
@@ -116,14 +119,22 @@ def _label_column(table: ImageTable, roles: Values, test_split: str) -> Column:
     cells = [c for c in cells if not _roles(c, test_split)]
     if levels:
         folders = _class_folders(levels[0])
-        cells = [] if any(_agree(c.values, folders) for c in cells) else cells
+        if any(_agree(c.values, folders) for c in cells):  # The table knows the folders.
+            cells = [c for c in cells if not c.key.startswith("column ")]
+            cells = [c for c in cells if c.parts.keys().isdisjoint(levels[0].parts)]
+            cells = [c for c in cells if not _agree(c.values, folders)]
         cells = [c for c in cells if len(c.values) > len(folders) / 2]
         cells = [c for c in cells if not (_are_groups(c.values, folders) or _is_measured(c))]
-    serial = [c for c in levels if all(re.fullmatch(r"[1-9][-\d]{3,}", name) for name in c.parts)]
+    serial = [c for c in cells + levels if all(map(SERIAL.fullmatch, c.parts))]
     likely = [c for c in cells + levels if not (_is_about_people(c) or c in serial)]
     # Folders of patients beside a table that we can't read are hardly classes.
     if able := likely or ([] if table.unread else cells + levels):
         return _only(able)
+    names = next(column for column in table.columns if column.kind == "name")
+    sizes = {name: len(paths) for name, paths in names.parts.items() if name}
+    is_chance = any(sizes[n] == 1 or fits(words.CAMERA, n) or is_held_out(n) for n in sizes)
+    if len(sizes) > 1 and not (is_chance or table.unread or table.lines):
+        return names
     places = sorted({path.rpartition("/")[0] + "/" for path in table.images} - {"/"})
     raise ValueError(
         f"{table.root} has no class folders or table of labels with two or more classes"
@@ -331,17 +342,19 @@ def _groups(
     if groups_from == "none":
         return {}, []
     named, able = _named(table, "groups_from", groups_from), []
-    for column in [named] if named else [c for c in columns if c.kind in ("cells", "level")]:
+    for column in [named] if named else [c for c in columns if c.kind not in ("table", "name")]:
         is_level, is_people = column.kind == "level", _is_about_people(column)
         values = _class_folders(column, bool(named)) if is_level else column.values
         groups = {p: v for p, v in values.items() if p in labels and not NO_VALUE.fullmatch(v)}
         is_below = is_level and chosen.kind == "level" and int(column.key) > int(chosen.key)
         if is_below and not (named or is_people):  # cat/01 is not dog/01
             groups = {path: f"{labels[path]}/{name}" for path, name in groups.items()}
-        may_mix = is_level or fits(words.GROUP_HEADING, column.key)
+        may_mix = column.kind != "cells" or fits(words.GROUP_HEADING, column.key)
         is_able = is_people or _are_groups(groups, labels, may_mix)
         if named or (is_able and _count(labels) < _count(groups) < len(groups)):
-            able.append(((not is_people, _count(groups)), (groups, [column])))
+            able.append(
+                ((not is_people, column.kind == "prefix", _count(groups)), (groups, [column]))
+            )
     return min(able, key=lambda one: one[0])[1] if able else ({}, [])
 
 

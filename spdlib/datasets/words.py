@@ -18,6 +18,7 @@ SPLIT_HEADING = r".*split.*|k?fold\d*|subset|partition"
 PERSON = r"(patient|subject|participant|person|case)(id|no|nr|number|name)?\d*|lesionid"
 GROUP_HEADING = r".+id|group|location|site|slide|video"
 NO_LABEL = r"un(labell?ed|sorted|sortiert|classified|annotated|sup)|to(sort|label|do)|àtrier"
+CAMERA = r"(img|image|photo|pic|pxl|dsc|dji|gopr|screenshot|download|whatsapp).*|.?"
 STORAGE = r"(images?|imgs?|batch|shard)\d*"
 
 _ROLES = {
