@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 #: The format of every file in a run folder. Later releases must still read the earlier ones.
 FORMAT_VERSION = 3
-#: An empty file in the folder of a run that a grid or a comparison made, and shows itself.
+#: An empty file in a run that a grid or a comparison made. Tables of a user's other runs skip it.
 FROM_GRID = "from_grid"
 #: What a run remembers of its training images. Formats 1 and 2 have no such file.
 TRAINING_IMAGES = "training_images.safetensors"

@@ -15,7 +15,7 @@ from spdlib import ProbeClassifier
 from spdlib.probe import held_out, iterative
 from spdlib.probe.classifier import PENALTIES
 from spdlib.probe.held_out import (
-    bursts_flatter,
+    bursts_inflate_scores,
     draw_sample,
     fit_inverse_temperature,
     join_bursts,
@@ -154,14 +154,16 @@ def test_the_temperature_is_recovered_and_stays_finite():
     assert sharp.softmax(1).max() == pytest.approx(19 / 20, abs=1e-3)
 
 
-def test_bursts_flatter_a_score_but_kinds_within_a_class_do_not():
+def test_bursts_inflate_scores_a_score_but_kinds_within_a_class_do_not():
     labels, alone = torch.arange(240) // 3 % 2, torch.arange(240)
     shots = torch.randn(80, 64).repeat_interleave(3, 0) + 0.3 * torch.randn(240, 64)
-    assert bursts_flatter(shots, labels, alone, join_bursts(shots, labels, alone))
-    assert not bursts_flatter(shots, labels, alone // 3, join_bursts(shots, labels, alone // 3))
+    assert bursts_inflate_scores(shots, labels, alone, join_bursts(shots, labels, alone))
+    assert not bursts_inflate_scores(
+        shots, labels, alone // 3, join_bursts(shots, labels, alone // 3)
+    )
     kinds = torch.randn(8, 64)[alone // 3 % 8] + 0.3 * torch.randn(240, 64)
     joined = join_bursts(kinds, labels, alone)
-    assert len(joined.unique()) < 60 and not bursts_flatter(kinds, labels, alone, joined)
+    assert len(joined.unique()) < 60 and not bursts_inflate_scores(kinds, labels, alone, joined)
 
 
 def test_new_shots_of_known_scenes_are_told_from_new_scenes():

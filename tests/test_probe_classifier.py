@@ -58,6 +58,29 @@ def test_a_sample_has_one_vector_whatever_its_neighbours_or_its_type(head):
     assert np.allclose(clone(probe).fit_transform(tensors, list(labels)), vectors, atol=1e-4)
 
 
+def test_a_head_from_a_file_survives_pickling(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import torch\nclass Mine(torch.nn.Module):\n"
+        "    def __init__(self, channels):\n"
+        "        super().__init__()\n        self.out_features = channels\n"
+        "    def forward(self, x):\n        return x.amax((2, 3))\n"
+    )
+    tokens, labels = sequences(8)
+    probe = ProbeClassifier(f"{tmp_path / 'own.py'}:Mine", 4).fit(tokens, labels)
+    copy = pickle.loads(pickle.dumps(probe))
+    assert np.array_equal(copy.predict_proba(tokens), probe.predict_proba(tokens))
+
+
+def test_mistakes_beside_the_training_tokens_are_named():
+    (tokens, labels), probe = sequences(8), ProbeClassifier()
+    with pytest.raises(ValueError, match="missing value"):
+        probe.fit(tokens, labels, [None, *"aabbccd"])
+    with pytest.raises(ValueError, match="3 features"):
+        probe.fit(tokens, labels, validation=([tokens[0][:, :3]], labels[:1]))
+    with pytest.raises(ValueError, match="needs several positions"):
+        probe.fit(tokens, labels).predict(tokens[0])
+
+
 def test_groups_are_held_out_together():
     generator = np.random.default_rng(0)
     patients, labels = np.arange(300) // 3, np.arange(300) // 3 % 2

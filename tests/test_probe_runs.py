@@ -15,7 +15,7 @@ from spdlib.datasets import load_dataset
 from spdlib.probe import held_out
 from spdlib.report.heat_maps import heat_map
 from spdlib.store import read_predictions, read_spec
-from spdlib.training import RunConfig, run_id, train
+from spdlib.training import Run, RunConfig, run_id, train
 
 OWN = f"{Path(__file__).parents[1] / 'examples/my_head.py'}:MyHead"
 VIT = {"backbone": "test_vit", "image_size": 64}
@@ -151,6 +151,23 @@ def test_a_start_that_does_not_fit_is_refused(probe, changes, message, tmp_path,
     monkeypatch.chdir(tmp_path)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         train(RunConfig(**{"start_from": train(probe()), "runs_dir": tmp_path} | changes))
+
+
+def test_a_start_finds_its_images_where_they_have_moved(probe, images, tmp_path):
+    start, moved = train(probe(val_fraction=0.25)), shutil.copytree(images, tmp_path / "moved")
+    run = Run(RunConfig(start_from=start, data_root=moved, epochs=1, runs_dir=tmp_path))
+    assert result_of(run.fit())["files"] == result_of(start)["files"]
+    assert run.cache.backbone.weights_hash() == result_of(start)["backbone"]["weights_hash"]
+
+
+def test_a_run_is_not_silently_given_another_head(probe, tmp_path):
+    with pytest.raises(ValueError, match="own head 'bcnn'"):
+        spdlib.load_model(train(probe(head="bcnn")), head="isice")
+    file = Path(shutil.copy(OWN.rpartition(":")[0], tmp_path))
+    folder = train(probe(head=f"{file}:MyHead"))
+    file.write_text(file.read_text() + "EDITED = True\n")
+    with pytest.warns(UserWarning, match="predictions may be wrong"):
+        spdlib.load_model(folder, head=f"{file}:MyHead")
 
 
 def test_a_class_token_alone_can_be_fine_tuned(probe, tmp_path):

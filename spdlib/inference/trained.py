@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from spdlib import store
 from spdlib.backbone import rebuild_backbone
-from spdlib.heads import head_class, head_settings, list_heads
+from spdlib.heads import head_class, head_settings, head_source, list_heads
 from spdlib.images.views import AnyImage, Preprocessing
 from spdlib.model import Model, backbone_sources, build_head
 
@@ -50,14 +51,19 @@ def load_model(run_folder: str | os.PathLike, head: str | None = None) -> Traine
     """
     folder = Path(run_folder).expanduser()
     spec = store.read_spec(folder)
-    if head is not None:
+    if head not in (None, spec["head"]):
+        if spec["head"] in list_heads() and head_source(spec["head"]) is None:
+            raise ValueError(f"{folder} has spdlib's own head {spec['head']!r}, so leave out head")
         spec["head"] = head
-    elif spec["head"] not in list_heads():
+    elif head is None and spec["head"] not in list_heads():
         raise ValueError(
             f"{folder} was trained with the head {spec['head']!r}, which is not part of spdlib; "
             'if you trust its code, register it or pass head="my_file.py:MyHead"'
         )
     head_class(spec["head"])  # An error in the user's own file keeps its traceback.
+    if (code := spec.get("head_code")) and code != store.digest(head_source(spec["head"])):
+        message = f"the code of {spec['head']} is not that with which {folder} was trained"
+        warnings.warn(f"{message}, so its predictions may be wrong", stacklevel=2)
     weights = store.read_weights(folder)
     try:
         model = _build(spec, weights)

@@ -83,11 +83,13 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray:
         """The vectors that are classified, in float32: (samples, features)."""
+        check_is_fitted(self, "coef_")
         examples = self._examples(X)
         return pool(self.head_, examples, torch.arange(len(examples))).cpu().numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(samples, classes), in the order of `classes_`."""
+        check_is_fitted(self, "coef_")
         examples = self._examples(X)
         weight, bias = torch.tensor(self.coef_).T, torch.tensor(self.intercept_)
         blocks = self._blocks(examples, torch.arange(len(examples)))
@@ -102,6 +104,18 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The head is stored by its weights, since pickle can't find a class in a user's file."""
+        state = dict(super().__getstate__())
+        return state | ({"head_": state["head_"].state_dict()} if "head_" in state else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "head_" in state:
+            with torch.random.fork_rng(devices=[]):
+                self.head_ = JoinedHead(*self._head_arguments).eval().requires_grad_(False)
+            self.head_.to(self.device).load_state_dict(state["head_"])
 
     @torch.no_grad()
     def _fit_sample(self, train: _Labelled, val: _Labelled) -> Ridge:
@@ -119,7 +133,7 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         known = torch.isin(val.labels, train.labels[sample]).nonzero()[:, 0]
         of_val = known[draw_sample(val.labels[known])]
         val_vectors = pool(self.head_, val.examples, of_val)
-        of_train = sample[: 0 if len(of_val) >= ENOUGH_TO_JUDGE else None]
+        of_train = sample if len(of_val) < ENOUGH_TO_JUDGE else sample[:0]
         indices = torch.cat([of_train, len(train.labels) + of_val])
         labels = torch.cat([train.labels, val.labels])[indices]
         groups = torch.cat([train.groups, val.groups])[indices]
@@ -164,7 +178,8 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             scores: list[Tensor] = []
             labels: list[Tensor] = []
             for held in _folds(train.groups) if len(val.labels) < ENOUGH_TO_JUDGE else []:
-                weight, bias = solve(~held, 0 * weight)  # An earlier solution has seen this fold.
+                # From zero, because an earlier solution has seen this fold.
+                weight, bias = solve(~held, torch.zeros_like(weight))
                 scores.append(torch.cat([block @ weight + bias for _, block in x.blocks()])[held])
                 labels.append(train.labels[held])
                 if sum(map(len, labels)) >= ENOUGH_TO_CALIBRATE:
@@ -183,8 +198,8 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
                 "a probe scales each vector to unit length, so dim must be at least 2, and "
                 "n_features=1 is too few"
             )
-        head = JoinedHead(examples.channels, self.head, dim, options, "pca", examples.weighting)
-        return head.to(examples.device).eval().requires_grad_(False)
+        self._head_arguments = examples.channels, self.head, dim, options, "pca", examples.weighting
+        return JoinedHead(*self._head_arguments).to(examples.device).eval().requires_grad_(False)
 
     def _set_classifier(self, weight: Tensor, bias: Tensor, inverse_temperature: float) -> None:
         self.coef_ = inverse_temperature * weight.T.double().cpu().numpy()
@@ -196,13 +211,13 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             yield pool(self.head_, examples, block)
 
     def _examples(self, X: Any, reset: bool = False) -> Examples:
-        if not reset:
-            check_is_fitted(self, "coef_")
         if isinstance(X, Examples):
             return X
         tokens = Tokens(X, self.device)
-        validate_data(self, tokens.sequences[0], reset=reset, skip_check_array=True)
-        if reset and max(map(len, tokens.sequences)) < head_class(self.head).least_positions:
+        # scikit-learn remembers the number of columns, and a table's names for them.
+        columns = X if hasattr(X, "columns") else tokens.sequences[0]
+        validate_data(self, columns, reset=reset, skip_check_array=True)
+        if tokens.is_pooled and head_class(self.head).least_positions > 1:
             raise ValueError(
                 f"the head {self.head!r} needs several positions, as in X of shape (samples, "
                 'positions, channels); vectors that are pooled already take head="gap"'
@@ -214,6 +229,8 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
         examples, y = self._examples(X, reset=True), column_or_1d(y, warn=True)
         check_classification_targets(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
         groups = np.arange(len(y)) if groups is None else column_or_1d(groups)
+        if any(group is None or group != group for group in groups.tolist()):
+            raise ValueError("groups has a missing value; give such a sample a group of its own")
         if not len(examples) == len(y) == len(groups):
             counts = f"{len(examples)}, {len(y)} and {len(groups)}"
             raise ValueError(f"X, y and groups have inconsistent numbers of samples: {counts}")
@@ -223,7 +240,7 @@ class ProbeClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
             raise ValueError("a probe needs more than one class, and more than one group")
         val_examples, val_y = examples, y[:0]
         if validation is not None:
-            val_examples, val_y = self._examples(validation[0], True), column_or_1d(validation[1])
+            val_examples, val_y = self._examples(validation[0]), column_or_1d(validation[1])
             if len(val_examples) != len(val_y) or not np.isin(val_y, self.classes_).all():
                 raise ValueError("validation needs one of y's classes for each of its samples")
         val_labels = torch.tensor(np.searchsorted(self.classes_, val_y))

@@ -18,7 +18,8 @@ NEAR_IN_CLASS, NEAR_TO_OTHERS = 0.5, 0.8
 #: Likeness alone makes no group larger than this, or than a third of its class. A whole kind of
 #: image within a class is no burst, and leaving it out would ask too much of the rest.
 LARGEST_BURST = 12
-#: On samples without bursts that loss was at most 0.03, and on those with bursts at least 0.08.
+#: The fall in held-out accuracy above which bursts count as real. It was at most 0.03 on samples
+#: without bursts, and at least 0.08 on those with them.
 BURSTS_MATTER = 0.05
 
 
@@ -41,13 +42,16 @@ class HeldOut(NamedTuple):
         return self.probabilities.argmax(1) == self.labels
 
     @property
-    def loss(self) -> float:
-        """The squared error of the probabilities (Brier's score), with the classes counting alike.
+    def errors(self) -> Tensor:
+        """The squared error of each image's probabilities, which is Brier's score."""
+        return (
+            (self.probabilities - one_hot(self.labels, self.probabilities.shape[1])).square().sum(1)
+        )
 
-        It follows the accuracy more closely than the ridge's own error does, and is less noisy.
-        """
-        errors = self.probabilities - one_hot(self.labels, self.probabilities.shape[1])
-        return float((errors.square().sum(1) * balancing_weights(self.labels)).mean())
+    @property
+    def loss(self) -> float:
+        """The mean of `errors`, with the classes counting alike. It is less noisy than the hits."""
+        return float((self.errors * balancing_weights(self.labels)).mean())
 
 
 def fit_inverse_temperature(scores: Tensor, labels: Tensor) -> float:
@@ -80,6 +84,7 @@ def draw_sample(labels: Tensor) -> Tensor:
     order = order[labels[order].argsort(stable=True)]
     place_in_class = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[order]]
     turn_of_class = torch.randperm(len(counts), generator=generator)[labels[order]]
+    # The classes take turns, with one image each or, if they are too many for that, with ten.
     priority = place_in_class // 10 * len(counts) + turn_of_class
     if 10 * len(counts) <= SAMPLE_SIZE:
         priority = place_in_class
@@ -103,7 +108,7 @@ def join_bursts(means: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
     return torch.tensor([joined[image] for image in range(len(groups))])
 
 
-def bursts_flatter(means: Tensor, labels: Tensor, groups: Tensor, joined: Tensor) -> bool:
+def bursts_inflate_scores(means: Tensor, labels: Tensor, groups: Tensor, joined: Tensor) -> bool:
     """Whether `joined`, which is `join_bursts` of the rest, found bursts that would raise a score.
 
     It also joins some images that are merely alike. Leaving those out of a fit does no harm, but

@@ -94,13 +94,13 @@ def solve(
     for _ in range(MAX_STEPS):
         if size.sum() <= goal:
             break
-        image = left(direction)
-        step = size / dot(direction, image)
+        product = left(direction)
+        step = size / dot(direction, product)
         solution.addcmul_(direction, step)
-        residual.addcmul_(image, -step)
-        image = precondition(residual)
-        size, previous = dot(residual, image), size
-        direction = image.addcmul_(direction, size / previous)
+        residual.addcmul_(product, -step)
+        preconditioned = precondition(residual)
+        size, previous = dot(residual, preconditioned), size
+        direction = preconditioned.addcmul_(direction, size / previous)
     else:
         warnings.warn(f"the probe's solver has not converged in {MAX_STEPS} steps", stacklevel=2)
     return solution, mean_target - mean @ solution

@@ -56,7 +56,8 @@ class Ridge:
         holds those of the whole fit and H is its hat matrix.
 
         Without the group its class has less weight, so the fit leans against exactly the right
-        answer. The scores are therefore centred on the whole fit's ȳ, and not on the rest's.
+        answer. The scores are therefore centred on the whole fit's ȳ, and not on the rest's,
+        which is less by Σ_g w(y − ȳ)/(N − Σ_g w).
         """
         residuals, scores = self._residuals(penalty), self.targets.clone()
         count, order = len(groups), groups.argsort(stable=True)

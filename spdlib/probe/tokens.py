@@ -22,12 +22,14 @@ class Tokens:
 
     def __init__(self, X: Any, device: str) -> None:
         self.sequences: Any
+        self.is_pooled = False
         is_list = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
         if is_list and len(X) and np.ndim(_as_array(next(iter(X)))) == 2:
             self.sequences = [check_array(_as_array(x), dtype=_DTYPES, input_name="X") for x in X]
         else:
             array = check_array(_as_array(X), dtype=_DTYPES, allow_nd=True, input_name="X")
-            self.sequences = array[:, None] if array.ndim == 2 else array
+            self.is_pooled = array.ndim == 2
+            self.sequences = array[:, None] if self.is_pooled else array
         shapes = {sequence.shape[1:] for sequence in self.sequences}
         if len(shapes) > 1 or self.sequences[0].ndim != 2 or not self.sequences[0].size:
             raise ValueError(

@@ -205,11 +205,13 @@ class RunConfig(BaseModel):
         # A user's classes may be each other's mirror images, as left and right hands are.
         update["flip"] = config.dataset != "folder" if config.flip is None else config.flip
         update["freeze_backbone"] = config.freeze_backbone or config.fit == "probe"
-        return config.model_copy(update=update | {name: _default(name) for name in config._idle()})
+        return config.model_copy(
+            update=update | {name: _default(name) for name in config._unused()}
+        )
 
     def ignored(self) -> list[str]:
         """The parameters that were given a value which has no effect on this run."""
-        return sorted(name for name in self._idle() if getattr(self, name) != _default(name))
+        return sorted(name for name in self._unused() if getattr(self, name) != _default(name))
 
     def has_random_parts(self) -> bool:
         """Whether a probe depends on the seed, through a random backbone, sketch or codebook."""
@@ -226,7 +228,7 @@ class RunConfig(BaseModel):
         selection = {name: getattr(config, name) for name in SELECTION}
         return load_dataset(config.dataset, **selection, on_decoded=on_decoded)
 
-    def _idle(self) -> set[str]:
+    def _unused(self) -> set[str]:
         if self.fit == "gradient":
             idle = {
                 "penalty": True,
@@ -237,7 +239,7 @@ class RunConfig(BaseModel):
         return GRADIENT_ONLY if self.has_random_parts() else GRADIENT_ONLY | {"seed"}
 
     def _inheriting(self) -> Self:
-        """This config with the architecture of `start_from`, and its images if it names none."""
+        """This config with the architecture of `start_from`, and its choice of images."""
         if self.start_from is None:
             return self
         if not is_finished(self.start_from):
@@ -254,8 +256,10 @@ class RunConfig(BaseModel):
         start = RunConfig(**stored | {"start_from": None})
         names = [*_ARCHITECTURE]
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}
-        if not given & {"dataset", "data_root"}:
+        if "dataset" not in given:
             names += ["dataset", *SELECTION]
+        elif self.dataset == start.dataset:
+            names += [name for name in SELECTION if name != "data_root"]
         unset = [name for name in names if name not in given]
         config = self.model_copy(update={name: getattr(start, name) for name in unset})
         ours, its = config, start

@@ -1,5 +1,6 @@
 """A run, from its parameters to its finished folder."""
 
+import copy
 import hashlib
 import time
 from contextlib import nullcontext
@@ -20,7 +21,7 @@ from spdlib.model import Model, backbone_sources, build_head
 from spdlib.probe.held_out import (
     SAMPLE_SIZE,
     HeldOut,
-    bursts_flatter,
+    bursts_inflate_scores,
     join_bursts,
     shows_a_known_scene,
 )
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from spdlib.probe.classifier import ProbeClassifier
 
 #: Probes that agree in these, and in their head's `layers`, read the same features.
-_OF_THE_FEATURES = {"backbone", "pretrained", "weights", "image_size", "fit", "amp", "device"}
+_FEATURE_SETTINGS = {"backbone", "pretrained", "weights", "image_size", "fit", "amp", "device"}
 _FOR_TIMM = {"drop_path_rate", "zero_init_last"}
 
 
@@ -76,7 +77,7 @@ class Run:
         config = RunConfig(**self.given.model_dump(exclude_unset=True) | changes)
         run = Run(config, dataset or self.dataset)
         run._has_checked_images = True
-        if dataset is None and config.fit == "probe" and run._network() == self._network():
+        if dataset is None and config.fit == "probe" and run._feature_key() == self._feature_key():
             run._shares_with = self
         return run
 
@@ -108,6 +109,8 @@ class Run:
         if config.start_from:
             reduction = store.read_spec(config.start_from)["reduction"]
         spec = self.cache.spec | config.model_dump(mode="json", include=of_head)
+        if (source := head_source(config.head)) is not None:
+            spec["head_code"] = store.digest(source)
         return spec | {"classes": self.dataset.classes, "reduction": reduction}
 
     @cached_property
@@ -141,7 +144,9 @@ class Run:
 
     def groups_of(self, split: Split) -> Tensor:
         """The groups that the files show, joined with the bursts that only the features do."""
-        by_files = torch.tensor(image_groups(self.dataset, split))
+        by_files = torch.tensor(image_groups(self.dataset, split), dtype=torch.long)
+        if not split:
+            return by_files
         return join_bursts(self._means(split), torch.tensor(split.labels), by_files)
 
     @cached_property
@@ -152,7 +157,7 @@ class Run:
         dataset = self.dataset
         if dataset.is_drawn and dataset.test:
             train = self._means(dataset.train), torch.tensor(dataset.train.labels)
-            if bursts_flatter(*train, torch.tensor(image_groups(dataset)), self.groups):
+            if bursts_inflate_scores(*train, torch.tensor(image_groups(dataset)), self.groups):
                 return ~shows_a_known_scene(self._means(dataset.test), *train)
         return torch.ones(len(dataset.test), dtype=torch.bool)
 
@@ -229,13 +234,14 @@ class Run:
 
     def _take_steps(self) -> tuple[Model, Scores, dict[str, Any]]:
         config, dataset, is_scored = self.config, self.dataset, self.is_scored
-        backbone: nn.Module = self.cache.backbone
+        backbone: nn.Module
         if self._runs_on_stored_features():
             backbone = nn.Identity()
             train: Any = self.features(dataset.train, mirror=bool(config.flip))
             test: Any = self.features(dataset.test, mirror=True)
         else:
-            way = self.cache.preprocessing
+            # A copy, since the cache must go on giving the features of the starting weights.
+            backbone, way = copy.deepcopy(self.cache.backbone), self.cache.preprocessing
             view = way.view(train=True, flip=bool(config.flip))
             train = Images(dataset.root, dataset.train, way, view, config.augmentation)
             test = Images(dataset.root, dataset.test, way)
@@ -247,7 +253,7 @@ class Run:
             model.load_state_dict({name: stored[name] for name in model.state_dict()})
         feeds = Feed(train, self.machine), Feed(test, self.machine)
         trainer = Trainer(model, config, self.machine, *feeds, is_scored)
-        if self.spec["reduction"] == "pca":  # The classes go on counting the same, as in the probe.
+        if self.spec["reduction"] == "pca":  # It began as a probe, whose classes count the same.
             trainer.balance(torch.tensor(dataset.train.labels))
         scores, result = trainer.fit(self.folder / "checkpoint.pt")
         return trainer.model, scores, result
@@ -255,7 +261,9 @@ class Run:
     def _save(self, model: Model, scores: Scores, of_the_fit: dict[str, Any]) -> None:
         config, dataset, cache, folder = self.config, self.dataset, self.cache, self.folder
         shared = cache.weights_file if self._runs_on_stored_features() else None
-        store.write_model(folder, self.spec, model.state_dict(), self._training_images(), shared)
+        store.write_model(
+            folder, self.spec, model.state_dict(), self._familiarity_record(model), shared
+        )
         predictions = {
             "labels": torch.tensor(dataset.test.labels, dtype=torch.long),
             "top_classes": scores.top_classes,
@@ -316,10 +324,10 @@ class Run:
         if self._identify() != self.id:
             raise RuntimeError(f"{self.config.head} was edited while this run was starting")
 
-    def _network(self) -> list[Any]:
+    def _feature_key(self) -> list[Any]:
         config = self.config
         seed = None if config.pretrained else config.seed
-        return [config.model_dump(include=_OF_THE_FEATURES), head_class(config.head).layers, seed]
+        return [config.model_dump(include=_FEATURE_SETTINGS), head_class(config.head).layers, seed]
 
     def _build_backbone(self) -> Backbone:
         """For stored features it has every source, so that other runs can share them."""
@@ -356,7 +364,7 @@ class Run:
         return means.chunk(head_class(self.config.head).layers, 1)[-1]
 
     @torch.no_grad()
-    def _training_images(self) -> dict[str, Tensor] | None:
+    def _familiarity_record(self, model: Model) -> dict[str, Tensor] | None:
         """What the model keeps of its training images, as its final backbone sees them."""
         dataset, train, cache = self.dataset, self.dataset.train, self.cache
         if dataset.is_huge:
@@ -366,11 +374,10 @@ class Run:
         else:
             feed = Feed(Images(dataset.root, train, cache.preprocessing), self.machine)
             batches = feed(scoring_batches(range(len(train)), 16, mirror=False))
-            features = (cache.backbone.eval().maps(images) for images, _ in batches)
+            features = (model.backbone.eval().maps(images) for images, _ in batches)
         summaries = torch.cat([*map(summarise, features)])
-        by_files = torch.tensor(image_groups(dataset))
-        groups = join_bursts(summaries, torch.tensor(train.labels), by_files)
-        return remember(summaries, train.labels, groups.tolist(), dataset.image_hashes(train))
+        groups = self.groups.tolist() if self.config.fit == "probe" else image_groups(dataset)
+        return remember(summaries, train.labels, groups, dataset.image_hashes(train))
 
     def _new_probe(self) -> "ProbeClassifier":
         from spdlib.probe.classifier import ProbeClassifier  # scikit-learn is slow to import.
