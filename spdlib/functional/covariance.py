@@ -35,13 +35,15 @@ def unit_features(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
     """(Y, tr Σ) with YYᵀ = Σ/tr Σ. Without `centred`, XXᵀ/n takes the place of Σ.
 
     x is (B, d, n), or (B, k, d/k, n) for k groups that share one trace. The trace has one
-    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles.
+    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles. A caller must be `rederived`, or
+    refuse second derivatives.
     """
-    if by_hand(x) and not torch.compiler.is_compiling():
-        y, energy = _UnitFeatures.apply(x, centred)
-    else:
-        y, energy = _unit_features(x, centred)
-    return y, energy.squeeze(-1) / x.shape[-1]
+    return _normalised(x, centred, as_gram=False)
+
+
+def unit_covariance(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
+    """(Σ/tr Σ, tr Σ), in the terms of `unit_features`."""
+    return _normalised(x, centred, as_gram=True)
 
 
 def per_image(x: Tensor) -> tuple[int, ...]:
@@ -49,10 +51,19 @@ def per_image(x: Tensor) -> tuple[int, ...]:
     return tuple(range(1, x.ndim))
 
 
-def _unit_features(x: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
-    y = centre(x) if centred else x
-    energy = y.square().sum(per_image(y), keepdim=True).clamp_min(FLOOR * x.shape[-1])
-    return y * energy.rsqrt(), energy
+def _normalised(x: Tensor, centred: bool, as_gram: bool) -> tuple[Tensor, Tensor]:
+    if by_hand(x) and not torch.compiler.is_compiling():
+        return _Normalised.apply(x, centred, as_gram)
+    y, n = centre(x) if centred else x, x.shape[-1]
+    energy = y.square().sum(per_image(y), keepdim=True).clamp_min(FLOOR * n)
+    y = y * energy.rsqrt()
+    return gram(y) if as_gram else y, energy.squeeze(-1) / n
+
+
+def _times(h: Tensor, x: Tensor) -> Tensor:
+    """HX for a symmetric H, in X's memory layout, so that later sums run over matching strides."""
+    with no_autocast(h):
+        return product(h, x) if x.stride(-1) == 1 else product(x.mT, h).mT
 
 
 class _Gram(torch.autograd.Function):
@@ -61,31 +72,32 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, as_triangle: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.row_major, ctx.as_triangle = x.stride(-1) == 1, as_triangle
+        ctx.as_triangle = as_triangle
         return gram_triangle(x.detach()) if as_triangle else gram(x.detach())
 
     @staticmethod
     def backward(ctx: Any, h: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        h = plus_transpose(h) if ctx.as_triangle else h + h.mT
-        with no_autocast(h):  # The gradient gets X's memory layout, which keeps later sums fast.
-            return product(h, x) if ctx.row_major else product(x.mT, h).mT, None
+        return _times(plus_transpose(h) if ctx.as_triangle else h + h.mT, x), None
 
 
-class _UnitFeatures(torch.autograd.Function):
-    """This keeps Y alone, and takes half of autograd's passes over it."""
+class _Normalised(torch.autograd.Function):
+    """This keeps no matrix but X, and makes Y again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
-        y, energy = _unit_features(x, centred)
-        ctx.save_for_backward(y, energy)
-        ctx.centred = centred
-        return y, energy
+    def forward(ctx: Any, x: Tensor, centred: bool, as_gram: bool) -> tuple[Tensor, Tensor]:
+        result, trace = _normalised(x.detach(), centred, as_gram)
+        ctx.save_for_backward(x, trace)
+        ctx.centred, ctx.as_gram = centred, as_gram
+        return result, trace
 
     @staticmethod
-    def backward(ctx: Any, h: Tensor, grad_energy: Tensor) -> tuple[Tensor, None]:
-        y, energy = ctx.saved_tensors
-        along = 2 * energy * grad_energy - (h * y).sum(per_image(y), keepdim=True)
-        along = along.masked_fill(energy <= FLOOR * y.shape[-1], 0)
-        grad = torch.addcmul(h, y, along).mul_(energy.rsqrt())
-        return grad.sub_(grad.mean(-1, keepdim=True)) if ctx.centred else grad, None
+    def backward(ctx: Any, h: Tensor, grad_trace: Tensor) -> tuple[Tensor, None, None]:
+        """The gradient has the form MY, which is centred if Y is."""
+        x, trace = (tensor.detach() for tensor in ctx.saved_tensors)
+        scale = (trace * x.shape[-1]).rsqrt()[..., None]
+        y = centre(x).mul_(scale) if ctx.centred else x * scale
+        h = _times(h + h.mT, y) if ctx.as_gram else h
+        along = 2 * (trace * grad_trace)[..., None] - (h * y).sum(per_image(y), keepdim=True)
+        along = along.masked_fill(trace[..., None] < 1.001 * FLOOR, 0)  # The floor has no slope.
+        return torch.addcmul(h, y, along).mul_(scale), None, None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spdlib.functional import newton_schulz
-from spdlib.functional.covariance import gram, gram_triangle, unit_features
+from spdlib.functional.covariance import gram_triangle, unit_covariance, unit_features
 from spdlib.functional.derivatives import is_transformed, may_branch_on, rederived
 from spdlib.functional.dtypes import precise, product
 from spdlib.functional.isice_bound import INNER_STEPS, Plan, Series, plan_steps
@@ -64,10 +64,10 @@ def _start(x: Tensor, products: bool | None) -> tuple[Tensor, Tensor, Tensor]:
     """The triangles of A = Σ/tr Σ and of inv₇(A), and tr Σ."""
     size = working_size(x)
     inverse = newton_schulz.inverse(x, size, INNER_STEPS, products)
-    y, trace = unit_features(x)
     if size < x.shape[1]:
+        y, trace = unit_features(x)
         return gram_triangle(y), inverse.triangle(y), trace
-    a = gram(y)
+    a, trace = unit_covariance(x)
     return upper_triangle(a), upper_triangle(inverse.direct(a)), trace
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spdlib.functional.covariance import gram, unit_features
+from spdlib.functional.covariance import gram, unit_covariance, unit_features
 from spdlib.functional.derivatives import (
     displacement,
     is_transformed,
@@ -166,9 +166,7 @@ class GramFunction(NamedTuple):
     at_zero: float
 
     def triangle(self, x: Tensor) -> Tensor:
-        """The triangle of f(XXᵀ), by the cheaper route."""
-        if working_size(x) == x.shape[-2]:
-            return upper_triangle(self.direct(gram(x)))
+        """The triangle of f(XXᵀ), through the positions."""
         triangle = self.through_positions(x)
         if self.at_zero:
             triangle = add_to_diagonal_(triangle, x.new_full((1,), self.at_zero))
@@ -210,6 +208,9 @@ def function_of_covariance(
     x: Tensor, f: GramFunction, centred: bool = True
 ) -> tuple[Tensor, Tensor]:
     """(The triangle of f(Σ/tr Σ), tr Σ), in the terms of `unit_features`."""
+    if working_size(x) == x.shape[-2]:
+        a, trace = unit_covariance(x, centred)
+        return upper_triangle(f.direct(a)), trace
     y, trace = unit_features(x, centred)
     return f.triangle(y), trace
 
