@@ -23,6 +23,10 @@
 # can read the [last results](../figures/gallery/12_findings_summary.md) on four real tasks:
 #
 # ![The last results on four real tasks](../figures/gallery/12_findings_overview.png)
+#
+# They come from `make quick NOTEBOOKS=notebooks/12_findings.py DATA=folder FOLDERS=cars20,fruit20
+# BACKBONES=resnet18,vit_small_patch14_dinov2.lvd142m`, where the folder holds the samples of Birds
+# and DTD.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -58,8 +62,9 @@ summary = Summary()
 # widened for their number, so about one in twenty will exclude zero by luck.
 #
 # `quick` runs at the papers' width of 256, with ResNet-50 at their 448 pixels and other backbones
-# at 224. It keeps its measurements in `<runs_dir>/cache/studies`. The demo only shows that the code
-# runs, and the profile `paper`, which freezes nothing, shows the demo.
+# at 224. After the backbone's pass it needs a few minutes of one core for each thousand images, and
+# keeps its measurements in `<runs_dir>/cache/studies`. The demo only shows that the code runs, and
+# the profile `paper`, which freezes nothing, shows the demo.
 
 # %% jupyter={"source_hidden": true}
 # Set-up
@@ -350,7 +355,6 @@ ROWS = {
     "pseudo-inverse": function(exact_inverse),
     "iSICE": pooled(of_head, name="isice"),
     "shuffled labels": partial(function(newton_inverse), shuffled=True),
-    "large steps": pooled(of_head, name="isice", step_size=20.0, sparsity=0.1),
     **{f"{z:.0%} zeros": pooled(thresholded, zeros=z) for z in (0.9, 1.0)},
     "narrow iSICE": pooled(of_head, name="isice", width=NARROW),
     "narrow partial correlations": pooled(partial_correlations, width=NARROW),
@@ -536,9 +540,8 @@ for sentence in [
 # %% [markdown]
 # ## 3. Do the steps help, or does true sparsity?
 #
-# The published steps leave almost no zeros, so we also make some: by much larger steps, by cutting
-# the smallest entries off the diagonal, and by solving SICE. Those rows also show that this test
-# can see a change.
+# The published steps leave almost no zeros, so we also make some: by cutting the smallest entries
+# off the diagonal, and by solving SICE. Those rows also show that this test can see a change.
 #
 # Unlike a function of the eigenvalues, sparsity depends on what the channels are. Here it is tested
 # between principal directions. The papers learn their channels, and a network could learn ones
@@ -547,7 +550,6 @@ for sentence in [
 # %%
 contrasts = {
     "published steps − no steps": ("iSICE", "no steps"),
-    "large steps (η = 20, λ = 0.1) − no steps": ("large steps", "no steps"),
     **{f"cut to {z:.0%} zeros − no steps": (f"{z:.0%} zeros", "no steps") for z in (0.9, 1)},
     "narrow SICE (λ = 0.1) − narrow iSICE": ("narrow SICE", "narrow iSICE"),
 }
@@ -569,9 +571,8 @@ show(table, "sparsity", f"Sparsity between principal directions. {POINTS}", NARR
 for sentence in [
     f"The published steps move the output by {fact('moved', '.2%')}, and change "
     f"{changed('iSICE', 'no steps')} guesses.",
-    f"Large steps leave {zeros('large steps')} zeros and change "
-    f"{changed('large steps', 'no steps')}. They are {in_words('large steps', 'no steps')}.",
-    f"Cutting 90% of the entries is {in_words('90% zeros', 'no steps')}.",
+    f"Cutting 90% of the entries changes {changed('90% zeros', 'no steps')}, and is "
+    f"{in_words('90% zeros', 'no steps')}.",
     f"Converged SICE leaves {zeros('narrow SICE')} zeros at d = {NARROW}. Against iSICE at that "
     f"width it is {in_words('narrow SICE', 'narrow iSICE')}.",
 ]:
