@@ -57,8 +57,7 @@ class Comparison:
         shared["classes"] = shared.get("classes") and _as_list(shared["classes"])
         shared["dataset"] = shared.get("dataset") or _kind_of_dataset(shared)
         seed_count = SEEDS if seeds is None else checked("seeds", seeds, Size)
-        self.steps: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate}
-        self.steps["flip"] = flip
+        self.steps: dict[str, Any] = dict(epochs=epochs, learning_rate=learning_rate, flip=flip)
         self.val_fraction = RunConfig(val_fraction=val_fraction, **self.steps).val_fraction
 
         # A misspelt name is refused here, before any image is read.
@@ -156,31 +155,24 @@ def _choices(
     sources, attention = given.sources or offers.sources, ("attention",) * offers.has_attention
     if sources == ("token",):
         raise ValueError("no head pools the class token, so add last to the sources")
-    weightings = (
-        [(*attention, "centre"), attention] if given.weighting is None else [given.weighting]
-    )
+    weightings = [(*attention, "centre"), attention]
+    if given.weighting is not None:
+        weightings = [given.weighting]
     options = DEFAULT_HEADS if heads is None else {head: {} for head in heads}
     if heads is None and dim == "auto" and "previous" not in offers.sources:
         dim = VIT_WIDTH
+    # A head whose weights stay random is never the one to beat.
     for head in sorted(options | {BASELINE: {}}, key=lambda head: head_class(head).needs_training):
         choice = {"head": head, "head_options": options.get(head, {}), "sources": sources}
         for weighting in weightings if head_class(head).takes_weights else [()]:
             yield choice | {"dim": None if head == BASELINE else dim, "weighting": weighting}
     if "token" in offers.sources and not given.sources:
-        yield {
-            "head": BASELINE,
-            "head_options": {},
-            "sources": ["token"],
-            "dim": None,
-            "weighting": [],
-        }
+        yield dict(head=BASELINE, head_options={}, sources=["token"], dim=None, weighting=[])
 
 
 def _kind_of_dataset(shared: dict[str, Any]) -> str:
     """A published dataset keeps its official split, unless the user says how to read the files."""
-    is_own = any(
-        shared.get(name) for name in ("labels_from", "test_split", "groups_from", "exclude")
-    )
+    is_own = any(map(shared.get, ["labels_from", "test_split", "groups_from", "exclude"]))
     return "folder" if is_own else recognise(str(shared.get("data_root")))
 
 

@@ -124,7 +124,7 @@ class Ranking:
         else:
             sentences.append("That is within the noise: these images don't show which is better.")
         if self.gain(winner).mean < 0:
-            sentences.append("The ranking goes by the probabilities, and favours the default.")
+            sentences.append("The ranking goes by the probabilities, with a bonus for the default.")
         if others := [c for c in self.candidates if c.backbone != winner.backbone]:
             other = self._most_accurate(others)
             gain = self.gain(winner, other)
