@@ -97,6 +97,11 @@ def note(text):
     say(f"Note: {text}")
 
 
+def save(writer, content, name, **notes):
+    with files.keeping_edits(output):
+        return writer(content, f"11_your_images_{name}", *place, **notes)
+
+
 use_style()
 warnings.showwarning = lambda message, *_: note(str(message))
 demo = profile == "demo" or data_root is None
@@ -140,10 +145,10 @@ comparison = Comparison(
 )
 data = comparison.data
 print(data.summary())
-if comparison.idle:
+if comparison.unused_settings:
     note(
-        f"{', '.join(comparison.idle)} had no effect. The heads are solved in closed form: "
-        "seeds are for heads with random parts, and the others for fine_tune."
+        f"{', '.join(comparison.unused_settings)} had no effect. The heads are solved in closed "
+        "form: seeds are for heads with random parts, and the others for fine_tune."
     )
 
 # %% [markdown]
@@ -172,19 +177,19 @@ say(ranking.verdict())
 # and it allows for all that was tried. An interval that crosses zero is within the noise.
 
 # %%
-if not demo and (edited := files.keep_edited(output / "summary.json")):
-    note(f"The files that had been changed since the last comparison are in {edited[0].parent}.")
+with files.keeping_edits(output):  # These must not outlast the last comparison's other files.
+    for earlier in [output / "summary.json", *output.glob("11_your_images_suspects.*")]:
+        earlier.unlink(missing_ok=True)
+
 method = f"{comparison.setting} Probe; 95% intervals; every class counts the same."
-save_figure(plots.plot_ranking(ranking), "11_your_images_ranking", *place, note=method)
+save(save_figure, plots.plot_ranking(ranking), "ranking", note=method)
 plt.show()
 notes = [
     method,
     "The ranking goes by the loss, which is the squared error of the probabilities. The first head "
     "that was tried gives way only to a loss that is lower by a standard error.",
 ]
-save_table(
-    ranking.table(), "11_your_images_ranking", *place, caption=ranking.verdict(), notes=notes
-)
+save(save_table, ranking.table(), "ranking", caption=ranking.verdict(), notes=notes)
 
 # %% [markdown]
 # ## The winner, on the test images
@@ -235,9 +240,9 @@ recalls = ranking.recalls(data.classes)
 lowest = ", ".join(f"{name} {recall:.0f}%" for name, _, recall in recalls.to_numpy()[:5])
 say(f"The lowest recalls: {lowest}.")
 fig = plots.plot_confusion(ranking, data.classes)
-save_figure(fig, "11_your_images_confusion", *place, note=about)
+save(save_figure, fig, "confusion", note=about)
 plt.show()
-save_table(recalls, "11_your_images_recalls", *place, caption="Each class's recall.", notes=[about])
+save(save_table, recalls, "recalls", caption="Each class's recall.", notes=[about])
 
 # %% [markdown]
 # ## Labels to check
@@ -249,12 +254,10 @@ save_table(recalls, "11_your_images_recalls", *place, caption="Each class's reca
 suspects = find_suspects(winner.run)
 suspects_file = files.save_list(suspects, output / "suspect_labels" / f"{winner.run.id}.csv")
 say(f"Training labels to check: {len(suspects):,}, with the most suspect first in {suspects_file}")
-for earlier_sheet in output.glob("11_your_images_suspects.*"):
-    earlier_sheet.unlink()
 if len(suspects):
     fig = plots.plot_suspects(suspects, data.root, model)
     key = f"{about} Above: the file and its label. Below: the predicted class."
-    save_figure(fig, "11_your_images_suspects", *place, note=key)
+    save(save_figure, fig, "suspects", note=key)
     plt.close(fig)
     show_photographs(output / "11_your_images_suspects.png", public=demo)
 
@@ -263,8 +266,8 @@ if len(suspects):
 
 # %%
 about = f"{comparison.setting} {outcome.score()}"
-caption = f"The surest of {(~outcome.is_right).sum():,} mistakes on the test images."
-save_table(outcome.mistakes(), "11_your_images_mistakes", *place, caption=caption, notes=[about])
+caption = f"The surest of {(~outcome.hits).sum():,} mistakes on the test images."
+save(save_table, outcome.mistakes(), "mistakes", caption=caption, notes=[about])
 
 # %% [markdown]
 # ## What it looks at
@@ -276,7 +279,7 @@ save_table(outcome.mistakes(), "11_your_images_mistakes", *place, caption=captio
 # %%
 fig = plots.plot_evidence(outcome, model)
 key = f"{about} Above: the true class. Below: the predicted one, and its evidence."
-save_figure(fig, "11_your_images_heat_maps", *place, note=key)
+save(save_figure, fig, "heat_maps", note=key)
 plt.close(fig)
 show_photographs(output / "11_your_images_heat_maps.png", public=demo)
 
@@ -320,7 +323,7 @@ summary = {
     "run_on_all_images": str(folder) if fit_all else None,
     **chosen.model_dump(mode="json", include={"backbone", "head", "sources", "weighting"}),
     "verdict": ranking.verdict(),
-    "is_clear": ranking.leader is not None,
+    "is_clear": ranking.clear_winner is not None,
     "held_out_accuracy": held_out.mean,
     "held_out_interval": [held_out.low, held_out.high],
     "test_images": len(outcome.hits),
@@ -331,5 +334,6 @@ summary = {
     "test_majority_share": outcome.majority if has_score else None,
     "suspect_labels": str(suspects_file),
 }
-(output / "summary.json").write_text(json.dumps(summary, indent=1))
+with files.keeping_edits(output):
+    (output / "summary.json").write_text(json.dumps(summary, indent=1))
 JSON(summary)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +35,12 @@ def test_the_verdict_follows_the_numbers():
     clear = Ranking([candidate("isice", 180), candidate("bcnn", 179), candidate("gap", 150)])
     text = clear.verdict()
     assert "iSICE (last stage) ranks first, with 90.0% on 200" in text
-    assert "+15.0 points" in text and "iSICE beats GAP" in text and clear.leader is clear.winner
+    assert (
+        "+15.0 points" in text and "iSICE beats GAP" in text and clear.clear_winner is clear.winner
+    )
     assert "GAP beats iSICE" in Ranking([candidate("isice", 150), candidate("gap", 180)]).verdict()
     close = Ranking([candidate("isice", 152), candidate("gap", 150)])
-    assert "don't show" in close.verdict() and close.leader is None
+    assert "don't show" in close.verdict() and close.clear_winner is None
 
 
 def test_the_words_fit_every_outcome():
@@ -49,15 +52,15 @@ def test_the_words_fit_every_outcome():
         gain, text = ranking.gain(ranking.winner), ranking.verdict()
         assert gain.high > 0  # The winner is never clearly the worse one.
         assert ("That is more than the noise" in text) == (gain.low > 0)
-        assert ("don't show" in text) == (ranking.leader is None)
+        assert ("don't show" in text) == (ranking.clear_winner is None)
         assert ("The ranking goes by" in text) == (gain.mean < 0)
-        kinds.add((gain.low > 0, ranking.leader is None, gain.mean < 0))
+        kinds.add((gain.low > 0, ranking.clear_winner is None, gain.mean < 0))
     assert len(kinds) >= 4
 
 
 def test_a_head_must_beat_the_most_accurate_gap():
     ranking = Ranking([candidate("isice", 180), candidate("gap", 150), candidate("gap", 178, 0.51)])
-    assert ranking.gain(ranking.winner).mean == pytest.approx(1) and ranking.leader is None
+    assert ranking.gain(ranking.winner).mean == pytest.approx(1) and ranking.clear_winner is None
 
 
 def test_the_default_gives_way_only_to_a_lead_beyond_a_standard_error():
@@ -80,7 +83,7 @@ def test_a_better_backbone_is_no_claim_about_heads():
     ranking = Ranking(
         [candidate(h, n, backbone=name) for name, n in rights.items() for h in ("isice", "gap")]
     )
-    assert ranking.winner.backbone == "large" and ranking.leader is None
+    assert ranking.winner.backbone == "large" and ranking.clear_winner is None
     assert "another backbone, iSICE (small; last stage), it gains +20.0" in ranking.verdict()
 
 
@@ -100,7 +103,7 @@ def test_random_labels_are_seldom_given_a_verdict(counts):
             candidates.append(Candidate(head, "", "", [probe.held_out_], None))
         ranking = Ranking(candidates)
         accuracy = ranking.accuracy(ranking.winner)
-        claims += ranking.leader is not None
+        claims += ranking.clear_winner is not None
         misses += not accuracy.low < 100 / len(counts) < accuracy.high
     assert claims <= 2 and misses <= 5
 
@@ -123,6 +126,8 @@ def test_gap_gets_the_same_sources_and_weights(compare):
     both, weightings = ("last", "previous"), [("centre",), ()]
     expected = [(head, both, w) for head in ("maxexp", "bcnn", "gap") for w in weightings]
     assert tried(compare(None)) == expected
+    default, named = (compare(heads, dim="auto") for heads in (None, "maxexp,bcnn"))
+    assert [runs[0].id for runs in default.runs] == [runs[0].id for runs in named.runs]
     on_a_vit = tried(compare(backbones="test_vit"))
     assert ("gap", ("last", "token"), ("attention", "centre")) in on_a_vit
     assert on_a_vit[-1] == ("gap", ("token",), ())
@@ -185,9 +190,9 @@ def test_a_small_validation_split_decides_nothing_alone(compare, tmp_path):
 def test_settings_without_effect_are_named_and_seeds_go_to_random_heads(compare):
     given = {"seeds": 2, "epochs": 3, "learning_rate": 0.1, "flip": True, "val_fraction": 0.3}
     given |= {"backbones": "resnet18", "pretrained": True, "weighting": ""}
-    assert set(compare(**given).idle) == set(list(given)[:5])
+    assert set(compare(**given).unused_settings) == set(list(given)[:5])
     comparison = compare("cbp", fine_tune=True, **given)
-    assert comparison.idle == []
+    assert comparison.unused_settings == []
     assert {c.head: len(c.hits) for c in comparison.rank().candidates} == {"gap": 1, "cbp": 2}
 
 
@@ -216,7 +221,7 @@ def test_only_scored_test_images_count_and_a_group_counts_together(compare, tmp_
 
     assert "on 10 test images" in scoring(10).score() and "and 8 test images" in scoring(10).score()
     assert scoring(10).gain(doubled).mean == 0
-    assert "Go by the held-out score" in scoring(0).score()
+    assert "Go by the held-out score" in scoring(0).score() and scoring(0).mistakes().empty
 
 
 @pytest.mark.parametrize("sample_size", [2000, 36])
@@ -239,11 +244,13 @@ def test_a_file_that_the_user_has_edited_is_kept(tmp_path):
     path.write_text("checked")
     assert files.save_list(table, path) != path and path.read_text() == "checked"
 
-    for second, name in enumerate(["11_untouched.csv", "summary.json", "11_edited.csv"]):
-        (tmp_path / name).write_text(name)
-        os.utime(tmp_path / name, (second, second))
-    (kept,) = files.keep_edited(tmp_path / "summary.json")
-    assert kept.parent.name == "edited" and kept.read_text() == "11_edited.csv"
+    for name in ("11_untouched.csv", "11_edited.csv"):
+        with files.keeping_edits(tmp_path):
+            (tmp_path / name).write_text(name)
+    os.utime(tmp_path / "11_edited.csv", (time.time() + 1,) * 2)
+    with pytest.warns(match="has been edited"), files.keeping_edits(tmp_path):
+        (tmp_path / "11_edited.csv").write_text("new")
+    assert [file.read_text() for file in (tmp_path / "edited").iterdir()] == ["11_edited.csv"]
 
 
 def test_nothing_is_written_among_the_images(tmp_path, monkeypatch):

@@ -31,8 +31,8 @@ class Comparison:
     """Several heads on frozen backbones. Making this object checks the images and the settings.
 
     `shared` are parameters of `RunConfig` that every run gets. `seeds` is for heads with random
-    parts. `epochs`, `learning_rate`, `flip` and `val_fraction` are for fine-tuning. `idle` names
-    those of them that were given although nothing uses them.
+    parts. `epochs`, `learning_rate`, `flip` and `val_fraction` are for fine-tuning.
+    `unused_settings` names those of them that were given although nothing uses them.
     """
 
     def __init__(
@@ -49,16 +49,17 @@ class Comparison:
         val_fraction: float | None = None,
         **shared: Any,
     ) -> None:
-        heads, backbones = None if heads is None else _as_list(heads), _as_list(backbones)
-        if heads is not None and not set(heads) - {BASELINE}:
+        heads, backbones = _as_list(heads or list(DEFAULT_HEADS)), _as_list(backbones)
+        if not set(heads) - {BASELINE}:
             raise ValueError(f"heads must name one to compare with {BASELINE}: {list_heads()}")
         if shared.get("weights") and len(backbones) > 1:
             raise ValueError("weights are those of one backbone, so name only that one")
         shared["classes"] = shared.get("classes") and _as_list(shared["classes"])
         shared["dataset"] = shared.get("dataset") or _kind_of_dataset(shared)
         seed_count = SEEDS if seeds is None else checked("seeds", seeds, Size)
-        self.steps: dict[str, Any] = dict(epochs=epochs, learning_rate=learning_rate, flip=flip)
-        self.val_fraction = RunConfig(val_fraction=val_fraction, **self.steps).val_fraction
+        tuning: dict[str, Any] = {"epochs": epochs, "learning_rate": learning_rate, "flip": flip}
+        self.fine_tune_settings = tuning
+        self.val_fraction = RunConfig(val_fraction=val_fraction, **tuning).val_fraction
 
         # A misspelt name is refused here, before any image is read.
         given = RunConfig(head=BASELINE, **shared)
@@ -67,26 +68,27 @@ class Comparison:
             for backbone in dict.fromkeys(map(weight_tag, backbones))
             for choice in _choices(heads, backbone, dim, given)
         ]
-        first = Run(configs[0])
-        first.check()
-        self.data = first.dataset
+        feature_owner = Run(configs[0])
+        feature_owner.check()
+        self.data = feature_owner.dataset
         #: For each candidate, its run under each seed.
         self.runs: list[list[Run]] = []
         for config in configs:
-            run = first.variant(**config.model_dump(exclude_unset=True, exclude={"dataset"}))
-            if config.backbone != first.config.backbone:
-                first = run  # The next ones share its features.
+            settings = config.model_dump(exclude_unset=True, exclude={"dataset"})
+            run = feature_owner.variant(**settings)
+            if config.backbone != feature_owner.config.backbone:
+                feature_owner = run
             run.check()
             others = range(1, seed_count) if config.has_random_parts() else []
             self.runs.append([run, *(run.variant(seed=seed) for seed in others)])
         self.backbones = list(dict.fromkeys(_backbone_name(run) for run, *_ in self.runs))
 
-        unused = {} if fine_tune else dict(self.steps)
+        unused = {} if fine_tune else dict(tuning)
         if not fine_tune or len(self.data.val or []) >= ENOUGH_TO_JUDGE:
             unused["val_fraction"] = val_fraction
         if not any(config.has_random_parts() for config in configs):
             unused["seeds"] = seeds
-        self.idle = [name for name, value in unused.items() if value is not None]
+        self.unused_settings = [name for name, value in unused.items() if value is not None]
 
     @property
     def setting(self) -> str:
@@ -117,12 +119,13 @@ class Comparison:
         the training images too. If the steps clearly lose there, the outcome is None.
         """
         run, val = candidate.run, self.data.val or Split([], [])
-        share, data = None, replace(self.data, test=Split([], []))
+        share, trial_data = None, replace(self.data, test=Split([], []))
         if len(val) < ENOUGH_TO_JUDGE:
             share = self.val_fraction or VAL_FRACTION
-            data = run.config.model_copy(update={"val_fraction": share}).load_dataset()
-        data = replace(data, test=data.test + val, val=None)
-        before = Outcome(_fitted(run.variant(data, val_fraction=share)), candidate.label)
+            trial_data = run.config.model_copy(update={"val_fraction": share}).load_dataset()
+        # The trial is scored on the images that judge it, and never sees the real test images.
+        trial_data = replace(trial_data, test=trial_data.test + val, val=None)
+        before = Outcome(_fitted(run.variant(trial_data, val_fraction=share)), candidate.label)
         if not len(before.hits):
             return None, "No held-out image could judge fine-tuning, so the backbone stays frozen."
         gain = Outcome(self._continued(before.run), "").gain(before)
@@ -139,12 +142,12 @@ class Comparison:
         return (self._continued(run) if fine_tuned else run).folder
 
     def _continued(self, probe: Run) -> Run:
-        changes = {"fit": "gradient", "penalty": None, "weights": None, **self.steps}
+        changes = {"fit": "gradient", "penalty": None, "weights": None, **self.fine_tune_settings}
         return _fitted(probe.variant(start_from=probe.folder, **changes))
 
 
 def _choices(
-    heads: list[str] | None, backbone: str, dim: Dim, given: RunConfig
+    heads: list[str], backbone: str, dim: Dim, given: RunConfig
 ) -> Iterator[dict[str, Any]]:
     """The candidates on one backbone. The first is the one to beat.
 
@@ -158,16 +161,18 @@ def _choices(
     weightings = [(*attention, "centre"), attention]
     if given.weighting is not None:
         weightings = [given.weighting]
-    options = DEFAULT_HEADS if heads is None else {head: {} for head in heads}
-    if heads is None and dim == "auto" and "previous" not in offers.sources:
+    is_vit = "previous" not in offers.sources
+    options = {head: DEFAULT_HEADS.get(head, {}) for head in [*heads, BASELINE]}
+    if options.keys() <= {*DEFAULT_HEADS, BASELINE} and dim == "auto" and is_vit:
         dim = VIT_WIDTH
     # A head whose weights stay random is never the one to beat.
-    for head in sorted(options | {BASELINE: {}}, key=lambda head: head_class(head).needs_training):
-        choice = {"head": head, "head_options": options.get(head, {}), "sources": sources}
+    for head in sorted(options, key=lambda head: head_class(head).needs_training):
+        choice = {"head": head, "head_options": options[head], "sources": sources}
         for weighting in weightings if head_class(head).takes_weights else [()]:
             yield choice | {"dim": None if head == BASELINE else dim, "weighting": weighting}
     if "token" in offers.sources and not given.sources:
-        yield dict(head=BASELINE, head_options={}, sources=["token"], dim=None, weighting=[])
+        alone = {"sources": ["token"], "weighting": []}
+        yield {"head": BASELINE, "head_options": {}, "dim": None} | alone
 
 
 def _kind_of_dataset(shared: dict[str, Any]) -> str:

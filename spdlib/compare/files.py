@@ -1,6 +1,9 @@
 """Write a comparison's files without touching what is the user's."""
 
 import itertools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -19,15 +22,19 @@ def refuse_among_images(data_root: str | Path, **places: str | Path) -> None:
             )
 
 
-def keep_edited(summary: Path) -> list[Path]:
-    """Move the files beside `summary` that were changed after it into edited/, and list them."""
-    edited = []
-    for file in sorted(summary.parent.glob("11_*")) if summary.exists() else []:
-        if file.stat().st_mtime > summary.stat().st_mtime:
-            edited.append(
-                file.replace(_free(file.parent / "edited" / file.name, file.read_bytes()))
-            )
-    return edited
+@contextmanager
+def keeping_edits(folder: Path) -> Iterator[None]:
+    """Write in `folder`, after moving the files that were changed since last time into edited/."""
+    mark = folder / ".last_written"
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in [*folder.glob("11_*"), *folder.glob("summary.json")] if mark.exists() else []:
+        if file.stat().st_mtime > mark.stat().st_mtime:
+            kept = file.replace(_free(folder / "edited" / file.name, file.read_bytes()))
+            warnings.warn(f"{file} has been edited, and is kept as {kept}", stacklevel=1)
+    try:
+        yield
+    finally:
+        mark.touch()
 
 
 def save_list(table: pd.DataFrame, path: Path) -> Path:

@@ -77,9 +77,10 @@ class Outcome:
 
     def mistakes(self, most: int = 20) -> pd.DataFrame:
         paths, classes, sure = self.data.test.paths, self.data.classes, self.confidence.tolist()
+        wrong = self.surest(right=False)
         rows = [
             (paths[i], classes[self.labels[i]], classes[self.guesses[i]], round(sure[i], 3))
-            for i in self.surest(right=False)[:most]
+            for i in wrong[self.is_scored[wrong]][:most]
         ]
         return pd.DataFrame(rows, columns=["file", "true class", "predicted", "probability"])
 

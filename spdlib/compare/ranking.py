@@ -75,7 +75,8 @@ class Ranking:
 
         def place(candidate: Candidate) -> tuple[bool, bool, bool]:
             is_beaten = self.gain(best, candidate).low > 0
-            return is_beaten, not self._has_less_loss(candidate, default), candidate is not default
+            overtakes_default = self._has_less_loss(candidate, default)
+            return is_beaten, not overtakes_default, candidate is not default
 
         self.candidates = sorted(self.candidates, key=place)
         self.winner = self.candidates[0]
@@ -103,14 +104,14 @@ class Ranking:
         )
 
     @cached_property
-    def leader(self) -> Candidate | None:
+    def clear_winner(self) -> Candidate | None:
         """The first candidate on the winner's backbone that clearly beats its rival, if any."""
         alike = [c for c in self.candidates if c.backbone == self.winner.backbone]
         return next((c for c in alike if self.gain(c).low > 0), None)
 
     def verdict(self) -> str:
         """What the held-out images show, in a few sentences."""
-        winner, rival, leader = self.winner, self.rival(self.winner), self.leader
+        winner, rival, leader = self.winner, self.rival(self.winner), self.clear_winner
         sentences = [
             f"{winner.label} ranks first, with {self.accuracy(winner).mean:.1f}% on "
             f"{len(self.labels):,} held-out images of {len(set(self.labels)):,} classes, against "
@@ -124,7 +125,7 @@ class Ranking:
         else:
             sentences.append("That is within the noise: these images don't show which is better.")
         if self.gain(winner).mean < 0:
-            sentences.append("The ranking goes by the probabilities, with a bonus for the default.")
+            sentences.append("The ranking goes by probabilities, and favours the first head tried.")
         if others := [c for c in self.candidates if c.backbone != winner.backbone]:
             other = self._most_accurate(others)
             gain = self.gain(winner, other)
