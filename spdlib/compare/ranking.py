@@ -6,8 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import torch
-from torch.nn.functional import one_hot
 
 from spdlib.heads import head_class, list_heads
 from spdlib.probe.held_out import HeldOut
@@ -48,10 +46,8 @@ class Candidate:
     @cached_property
     def errors(self) -> np.ndarray:
         """Each held-out image's share of the loss, as a mean over the seeds."""
-        labels = self.held_out[0].labels
-        probabilities = torch.stack([seed.probabilities for seed in self.held_out])
-        wrong_by = probabilities - one_hot(labels, probabilities.shape[2])
-        return (wrong_by.square().sum(2).mean(0) * balancing_weights(labels)).numpy()
+        errors = np.mean([seed.errors.numpy() for seed in self.held_out], 0)
+        return errors * balancing_weights(self.held_out[0].labels).numpy()
 
     @property
     def loss(self) -> float:
