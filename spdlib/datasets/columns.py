@@ -4,6 +4,7 @@ Its columns are those of the user's tables, the name of the table that lists the
 of folders (in train/cat/1.jpg, level 1 is train and level 2 is cat), and the file's own name.
 """
 
+import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ def tabulate(source: Path, exclude: Sequence[str]) -> ImageTable:
     root = source.parent if source.is_file() else _unwrap(source)
     found = scan(root)
     # Earlier releases could write the demo among a user's images.
-    exclude = [*exclude, f"{root}/demo"] if is_demo(root / "demo") else exclude
+    exclude = [*exclude, glob.escape(f"{root}/demo")] if is_demo(root / "demo") else exclude
     excluded = _matching(root, found.images + found.others + found.empty, exclude)
     masks = _masks([path for path in found.images if path not in excluded])
     images = [path for path in found.images if path not in masks]

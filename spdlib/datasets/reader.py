@@ -117,23 +117,14 @@ def _label_column(table: ImageTable, roles: Values, test_split: str) -> Column:
 
     cells = [c for c in cells if 1 < _count(c.values) <= len(c.values) / 2]
     cells = [c for c in cells if not _roles(c, test_split)]
-    if levels:
-        folders = _class_folders(levels[0])
-        if any(_agree(c.values, folders) for c in cells):  # The table knows the folders.
-            cells = [c for c in cells if not c.key.startswith("column ")]
-            cells = [c for c in cells if c.parts.keys().isdisjoint(levels[0].parts)]
-            cells = [c for c in cells if not _agree(c.values, folders)]
-        cells = [c for c in cells if len(c.values) > len(folders) / 2]
-        cells = [c for c in cells if not (_are_groups(c.values, folders) or _is_measured(c))]
+    cells = _rivals_of_folders(cells, levels[0]) if levels else cells
     serial = [c for c in cells + levels if all(map(SERIAL.fullmatch, c.parts))]
     likely = [c for c in cells + levels if not (_is_about_people(c) or c in serial)]
     # Folders of patients beside a table that we can't read are hardly classes.
     if able := likely or ([] if table.unread else cells + levels):
         return _only(able)
     names = next(column for column in table.columns if column.kind == "name")
-    sizes = {name: len(paths) for name, paths in names.parts.items() if name}
-    is_chance = any(sizes[n] == 1 or fits(words.CAMERA, n) or is_held_out(n) for n in sizes)
-    if len(sizes) > 1 and not (is_chance or table.unread or table.lines):
+    if not (table.unread or table.lines) and _are_class_names(names):
         return names
     places = sorted({path.rpartition("/")[0] + "/" for path in table.images} - {"/"})
     raise ValueError(
@@ -183,10 +174,28 @@ def _class_folders(level: Column, is_named: bool = False) -> Values:
     return {path: name for path, name in level.values.items() if name in names}
 
 
-def _is_measured(column: Column) -> bool:
-    """Whether it holds widths, ages or dates. Numbered classes count from 0 or 1, or stay small."""
-    are_numbers = all(re.fullmatch(r"[-+\d.,:/ ]*", value) for value in column.parts)
-    return are_numbers and max(map(len, column.parts)) > 1 and not column.parts.keys() & {"0", "1"}
+def _rivals_of_folders(cells: list[Column], level: Column) -> list[Column]:
+    """The columns that could be the labels as well as the class folders."""
+    folders = _class_folders(level)
+    is_repeated = any(_agree(column.values, folders) for column in cells)
+    rivals = []
+    for column in cells:
+        values, names = column.values, column.parts.keys()
+        # Beside a copy of the folders stand such things as noisy labels, or boxes without headings.
+        is_side = is_repeated and (names & level.parts.keys() or column.key.startswith("column "))
+        are_numbers = all(re.fullmatch(r"[-+\d.,:/ ]*", name) for name in names)
+        is_measured = are_numbers and max(map(len, names)) > 1 and not names & {"0", "1"}
+        is_other = is_side or is_measured or _agree(values, folders) or _are_groups(values, folders)
+        if len(values) > len(folders) / 2 and not is_other:
+            rivals.append(column)
+    return rivals
+
+
+def _are_class_names(names: Column) -> bool:
+    """Whether the files' names differ, all recur, and were not given by a camera or a browser."""
+    sizes = {name: len(paths) for name, paths in names.parts.items() if name}
+    is_chance = any(sizes[n] == 1 or fits(words.CAMERA, n) or is_held_out(n) for n in sizes)
+    return len(sizes) > 1 and not is_chance
 
 
 def _read_labels(table: ImageTable, column: Column, is_named: bool) -> Values:
@@ -338,7 +347,7 @@ def _advice(column: Column) -> str:
 def _groups(
     table: ImageTable, columns: list[Column], labels: Values, chosen: Column, groups_from: str
 ) -> tuple[Values, list[Column]]:
-    """The group of each image that has one. People come first, and then the fewest groups."""
+    """The group of each image that has one. People come first, and then the coarsest column."""
     if groups_from == "none":
         return {}, []
     named, able = _named(table, "groups_from", groups_from), []

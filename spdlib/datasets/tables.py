@@ -217,7 +217,7 @@ def _header_and_body(rows: Rows, names: set[str]) -> tuple[list[str], Rows]:
 def _file_columns(cells: dict[str, list[str]], names: set[str]) -> list[str]:
     """The headings of the columns that name images, narrowed to the likeliest."""
     named = {heading: names.intersection(column) for heading, column in cells.items()}
-    able = [h for h in cells if len(named[h]) >= 0.6 * max(map(len, named.values()))]
+    able = [h for h in cells if len(named[h]) >= max(map(len, named.values())) / 2]
     # Numbers in any column may equal the names of images, so whole file names come first.
     able = [heading for heading in able if any(map(has_image_suffix, named[heading]))] or able
     for pattern in ("file", FILE_HEADING, r"(?!column\d).*"):
