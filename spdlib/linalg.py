@@ -15,7 +15,7 @@ from torch import Tensor
 
 from spdlib.functional import covariance as moments
 from spdlib.functional.derivatives import on_real_values
-from spdlib.functional.dtypes import at_least_float32, no_autocast, on_cpu_if_mps, precise
+from spdlib.functional.dtypes import at_least_float32, no_autocast, on_cpu_if_mps, promote_if_needed
 from spdlib.functional.sice import sparse_inverse
 from spdlib.functional.spectral import Map, decompose, matrix_function, symmetric_part
 
@@ -84,7 +84,7 @@ def covariance(x: Tensor) -> Tensor:
     if x.ndim < 2 or x.shape[-1] == 0:
         raise ValueError(f"covariance needs samples (..., d, n) with n >= 1, got {tuple(x.shape)}")
     with no_autocast(x):
-        return moments.covariance(precise(at_least_float32(x))).to(x.dtype)
+        return moments.covariance(promote_if_needed(at_least_float32(x))).to(x.dtype)
 
 
 def partial_correlation(a: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def _apply(name: str, a: Tensor, domain: Domain, f: Map, noise: float = 0) -> Te
     _check_symmetric(name, a, noise)
     decomposition = partial(_decompose_within, name, domain, a.dtype)
     with no_autocast(a):
-        result = matrix_function(precise(at_least_float32(a)), f, decomposition)
+        result = matrix_function(promote_if_needed(at_least_float32(a)), f, decomposition)
         return symmetric_part(result).to(a.dtype)
 
 

@@ -66,7 +66,8 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(
             f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}. "
-            "The repository's folder benchmarks/ has further measurements."
+            "The scripts in the repository's benchmarks/ time peers, linalg, loop, checks, masks "
+            "and probe. For isice, use: heads --heads precision isice"
         )
     if any(min(shape) < 1 or shape[2] > 112 for shape in options.shape or []):
         parser.error("--shape takes positive numbers, and a side of at most 112")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spdlib.functional.derivatives import by_hand
+from spdlib.functional.derivatives import use_custom_backward
 from spdlib.functional.dtypes import no_autocast, product
 from spdlib.functional.normalise import FLOOR
 from spdlib.functional.triangle import plus_transpose, triangle_of_product
@@ -18,12 +18,12 @@ def centre(x: Tensor) -> Tensor:
 
 def gram(x: Tensor) -> Tensor:
     """XXᵀ: (..., d, n) -> (..., d, d)."""
-    return _Gram.apply(x, False) if by_hand(x) else product(x, x.mT)
+    return _Gram.apply(x, False) if use_custom_backward(x) else product(x, x.mT)
 
 
 def gram_triangle(x: Tensor) -> Tensor:
     """The upper triangle of XXᵀ: (..., d, n) -> (..., T)."""
-    return _Gram.apply(x, True) if by_hand(x) else triangle_of_product(x, x)
+    return _Gram.apply(x, True) if use_custom_backward(x) else triangle_of_product(x, x)
 
 
 def covariance(x: Tensor) -> Tensor:
@@ -35,8 +35,9 @@ def unit_features(x: Tensor, centred: bool = True) -> tuple[Tensor, Tensor]:
     """(Y, tr Σ) with YYᵀ = Σ/tr Σ. Without `centred`, XXᵀ/n takes the place of Σ.
 
     x is (B, d, n), or (B, k, d/k, n) for k groups that share one trace. The trace has one
-    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles. A caller must be `rederived`, or
-    refuse second derivatives.
+    dimension fewer, (B, 1) or (B, 1, 1), to scale triangles.
+
+    A caller needs `with_autograd_fallback`, unless it refuses second derivatives.
     """
     return _normalised(x, centred, as_gram=False)
 
@@ -52,12 +53,13 @@ def per_image(x: Tensor) -> tuple[int, ...]:
 
 
 def _normalised(x: Tensor, centred: bool, as_gram: bool) -> tuple[Tensor, Tensor]:
-    if by_hand(x) and not torch.compiler.is_compiling():
+    if use_custom_backward(x) and not torch.compiler.is_compiling():
         return _Normalised.apply(x, centred, as_gram)
     y, n = centre(x) if centred else x, x.shape[-1]
-    energy = y.square().sum(per_image(y), keepdim=True).clamp_min(FLOOR * n)
-    y = y * energy.rsqrt()
-    return gram(y) if as_gram else y, energy.squeeze(-1) / n
+    a = gram(y) if as_gram else None
+    squares = y.square() if a is None else a.diagonal(0, -2, -1)[..., None]
+    energy = squares.sum(per_image(y), keepdim=True).clamp_min(FLOOR * n)
+    return y * energy.rsqrt() if a is None else a / energy, energy.squeeze(-1) / n
 
 
 def _times(h: Tensor, x: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class _Gram(torch.autograd.Function):
 
 
 class _Normalised(torch.autograd.Function):
-    """This keeps no matrix but X, and makes Y again."""
+    """This keeps no matrix but X."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, centred: bool, as_gram: bool) -> tuple[Tensor, Tensor]:
@@ -93,11 +95,12 @@ class _Normalised(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, h: Tensor, grad_trace: Tensor) -> tuple[Tensor, None, None]:
-        """The gradient has the form MY, which is centred if Y is."""
+        """The gradient has the form MX̄, so it is centred already."""
         x, trace = (tensor.detach() for tensor in ctx.saved_tensors)
-        scale = (trace * x.shape[-1]).rsqrt()[..., None]
-        y = centre(x).mul_(scale) if ctx.centred else x * scale
-        h = _times(h + h.mT, y) if ctx.as_gram else h
-        along = 2 * (trace * grad_trace)[..., None] - (h * y).sum(per_image(y), keepdim=True)
-        along = along.masked_fill(trace[..., None] < 1.001 * FLOOR, 0)  # The floor has no slope.
-        return torch.addcmul(h, y, along).mul_(scale), None, None
+        y, n = centre(x) if ctx.centred else x, x.shape[-1]
+        energy = n * trace[..., None]
+        grad = _times((h + h.mT).div_(energy), y) if ctx.as_gram else h * energy.rsqrt()
+        along = (grad * y).sum(-1, keepdim=True).sum(per_image(y), keepdim=True) / energy
+        is_floored = trace[..., None] < 1.001 * FLOOR
+        along = (2 / n * grad_trace[..., None] - along).masked_fill(is_floored, 0)
+        return grad.addcmul_(y, along), None, None

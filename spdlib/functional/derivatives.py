@@ -2,7 +2,7 @@
 
 Under `torch.func` and forward-mode differentiation, `is_transformed` sends every function here
 down a route of plain torch operations. A backward pass that builds a graph, as second derivatives
-need, is sent down the same route by `rederived`.
+need, is sent down the same route by `with_autograd_fallback`.
 """
 
 import functools
@@ -28,7 +28,7 @@ def is_transformed(*tensors: Tensor) -> bool:
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
-def by_hand(*tensors: Tensor) -> bool:
+def use_custom_backward(*tensors: Tensor) -> bool:
     """Whether a gradient is wanted, and a hand-written backward pass may supply it."""
     wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return wanted and not is_transformed(*tensors)
@@ -40,7 +40,9 @@ def may_branch_on(x: Tensor) -> bool:
     return x.is_cpu and not (traced or is_transformed(x))
 
 
-def rederived[**Arguments](function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+def with_autograd_fallback[**Arguments](
+    function: Callable[Arguments, Tensor],
+) -> Callable[Arguments, Tensor]:
     """Decorate a function whose hand-written backward passes can't be differentiated themselves.
 
     An ordinary backward pass is unchanged. One with `create_graph=True` runs the function again
@@ -65,12 +67,12 @@ def rederived[**Arguments](function: Callable[Arguments, Tensor]) -> Callable[Ar
             positional = [named.pop(key) for key in list(named) if isinstance(key, int)]
             return function(*positional, **named)  # type: ignore[arg-type]
 
-        return _Rederived.apply(again, result, *tensors.values())
+        return _AutogradFallback.apply(again, result, *tensors.values())
 
     return call
 
 
-class _Rederived(torch.autograd.Function):
+class _AutogradFallback(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, again: Callable, result: Tensor, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spdlib.functional.derivatives import autocast_is_on, by_hand, is_transformed
+from spdlib.functional.derivatives import autocast_is_on, is_transformed, use_custom_backward
 
 _BACKENDS: dict[str, Any] = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
 #: TF32 drops this many of float32's bits.
@@ -41,7 +41,7 @@ def exact_compiled_backward() -> AbstractContextManager:
     return config.patch(backward_pass_autocast="off")
 
 
-def precise(x: Tensor, needs_float64: bool = False) -> Tensor:
+def promote_if_needed(x: Tensor, needs_float64: bool = False) -> Tensor:
     """x in float64 if it needs that, or if `product` can't undo the rounding of float32 products.
 
     That is so when they are rounded to bfloat16, and for TF32 under `torch.func`.
@@ -74,11 +74,11 @@ def on_cpu_if_mps[**Arguments](
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, for equal batch shapes, with float32's accuracy under TF32.
 
-    The caller switches autocast off. If it needs a gradient it must be `rederived`, which sees to
-    a backward pass under autocast. A compiled graph has no such help, and gets `_Product`.
+    The caller switches autocast off. For a backward pass under autocast it needs
+    `with_autograd_fallback`. A compiled graph has no such help, and gets `_Product`.
     """
     split = _rounding(a) == "tf32" and not is_transformed(a, b)
-    if (split or torch.compiler.is_compiling()) and by_hand(a, b):
+    if (split or torch.compiler.is_compiling()) and use_custom_backward(a, b):
         # The compiler refuses one tensor as two inputs.
         return _Product.apply(a, b.view_as(b) if b is a else b)
     return _multiply(a, b, split)

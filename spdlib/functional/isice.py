@@ -9,8 +9,8 @@ from torch import Tensor
 
 from spdlib.functional import newton_schulz
 from spdlib.functional.covariance import gram_triangle, unit_covariance, unit_features
-from spdlib.functional.derivatives import is_transformed, may_branch_on, rederived
-from spdlib.functional.dtypes import precise, product
+from spdlib.functional.derivatives import is_transformed, may_branch_on, with_autograd_fallback
+from spdlib.functional.dtypes import product, promote_if_needed
 from spdlib.functional.isice_bound import INNER_STEPS, Plan, Series, plan_steps
 from spdlib.functional.normalise import FLOOR
 from spdlib.functional.spectral import working_size
@@ -25,7 +25,7 @@ from spdlib.functional.triangle import (
 Normalisation = Literal["root_trace", "trace", "covariance"]
 
 
-@rederived
+@with_autograd_fallback
 def isice(
     x: Tensor,
     sparsity: float | Tensor = 0.01,
@@ -47,7 +47,7 @@ def isice(
     if plan is None:
         largest = [float(torch.as_tensor(value).detach().max()) for value in (sparsity, step_size)]
         plan = plan_steps(x.shape[1], largest[0], largest[1], iterations, x.dtype)
-    a, s, trace = _start(precise(x), products)
+    a, s, trace = _start(promote_if_needed(x), products)  # a and s are triangles, (B, T)
     if may_branch_on(s) and len(s):  # The plan was made for the worst features.
         plan = plan.for_trace(float(triangle_trace(s.detach()).min()))
 
@@ -106,7 +106,7 @@ def _polynomial(t: Tensor, identity: Tensor, coefficients: tuple[float, ...]) ->
 def projected_steps(
     s: Tensor, gradient: Tensor, sparsity: float | Tensor, steps: Sequence[float | Tensor]
 ) -> Tensor:
-    """S after steps of these lengths, all along one gradient. The caller must be `rederived`."""
+    """S after steps of these lengths, all along one gradient."""
     is_learned = isinstance(sparsity, Tensor) or isinstance(steps[0], Tensor)
     if not (is_learned or torch.compiler.is_compiling() or is_transformed(s)):
         return _ProjectedSteps.apply(s, gradient, sparsity, steps)
@@ -125,23 +125,25 @@ class _ProjectedSteps(torch.autograd.Function):
         ctx: Any, s: Tensor, gradient: Tensor, sparsity: float, steps: list[float]
     ) -> Tensor:
         s, rise, fall = s.clone(), gradient - sparsity, gradient + sparsity
-        positive, negative, kept = (torch.empty_like(s) for _ in range(3))
-        by_s, by_gradient = torch.ones_like(s), torch.zeros_like(s)
+        positive, negative, was_positive = (torch.empty_like(s) for _ in range(3))
+        # The derivatives of the current S with respect to the first S and to the gradient.
+        slope_in_s, slope_in_gradient = torch.ones_like(s), torch.zeros_like(s)
         for step in steps:
             torch.clamp_min(s, 0, out=positive).add_(rise, alpha=step).clamp_min_(0)
             torch.clamp_max(s, 0, out=negative).add_(fall, alpha=step).clamp_max_(0)
-            torch.gt(s, 0, out=kept)
+            torch.gt(s, 0, out=was_positive)
             torch.add(positive, negative, out=s)
             if any(ctx.needs_input_grad):
                 up, down = positive.gt_(0), negative.lt_(0)  # 1 where the part is active, else 0
-                torch.lerp(down, up, kept, out=kept)  # The old S reaches its own sign's part alone.
-                by_s.mul_(kept)
-                by_gradient.mul_(kept).add_(up.add_(down), alpha=step)
-        ctx.save_for_backward(by_s, by_gradient)
+                # The earlier S reaches the part of its own sign alone.
+                passes = torch.lerp(down, up, was_positive, out=was_positive)
+                slope_in_s.mul_(passes)
+                slope_in_gradient.mul_(passes).add_(up.add_(down), alpha=step)
+        ctx.save_for_backward(slope_in_s, slope_in_gradient)
         return s
 
     @staticmethod
     @torch.no_grad()
     def backward(ctx: Any, h: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        by_s, by_gradient = ctx.saved_tensors
-        return h * by_s, h * by_gradient, None, None
+        slope_in_s, slope_in_gradient = ctx.saved_tensors
+        return h * slope_in_s, h * slope_in_gradient, None, None

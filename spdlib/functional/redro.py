@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spdlib.functional.derivatives import by_hand
+from spdlib.functional.derivatives import use_custom_backward
 from spdlib.functional.triangle import place, scattered, triangle_size, upper_triangle
 
 
@@ -21,7 +21,7 @@ def redro(x: Tensor, pool: Callable[[Tensor], Tensor], permutation: Tensor, k: i
     # Sorted groups keep each block's upper triangle in the upper triangle of the whole.
     groups = permutation.view(k, d // k).sort().values
     order = groups.flatten()
-    permuted = _Permute.apply(x, order) if by_hand(x) else x.index_select(1, order)
+    permuted = _Permute.apply(x, order) if use_custom_backward(x) else x.index_select(1, order)
     blocks = pool(permuted.unflatten(1, groups.shape)).flatten(1)
     places = upper_triangle(place(groups[:, :, None], groups[:, None, :], d)).flatten()
     return scattered(blocks, places, triangle_size(d))

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from spdlib.functional import newton_schulz
 from spdlib.functional.covariance import gram, per_image
-from spdlib.functional.derivatives import rederived
-from spdlib.functional.dtypes import on_cpu_if_mps, precise
+from spdlib.functional.derivatives import with_autograd_fallback
+from spdlib.functional.dtypes import on_cpu_if_mps, promote_if_needed
 from spdlib.functional.normalise import FLOOR, unit_length
 from spdlib.functional.spectral import (
     by_eigenvalues,
@@ -27,7 +27,7 @@ from spdlib.functional.spectral import (
 from spdlib.functional.triangle import add_to_diagonal_, upper_triangle
 
 
-@rederived
+@with_autograd_fallback
 def isqrt_cov(x: Tensor, iterations: int = 5, products: bool | None = None) -> Tensor:
     """√(tr Σ)·Y_N, with Y_N from Newton–Schulz on Σ/tr Σ."""
     root = newton_schulz.root(x, working_size(x), iterations, products)
@@ -35,7 +35,7 @@ def isqrt_cov(x: Tensor, iterations: int = 5, products: bool | None = None) -> T
     return (triangle * trace.sqrt()).to(x.dtype)
 
 
-@rederived
+@with_autograd_fallback
 def precision(x: Tensor, iterations: int = 7, products: bool | None = None) -> Tensor:
     """Z_N²/tr Σ, with Z_N from Newton–Schulz on Σ/tr Σ."""
     inverse = newton_schulz.inverse(x, working_size(x), iterations, products)
@@ -43,7 +43,7 @@ def precision(x: Tensor, iterations: int = 7, products: bool | None = None) -> T
     return (triangle * trace.reciprocal()).to(x.dtype)
 
 
-@rederived
+@with_autograd_fallback
 def maxexp(
     x: Tensor, power: int = 150, products: bool | None = None, centred: bool = True
 ) -> Tensor:
@@ -51,13 +51,13 @@ def maxexp(
     if products is None:  # Two of the power's bits cost about as much as a Newton–Schulz step.
         steps = power.bit_length() // 2 + 1
         products = newton_schulz.products_are_faster(x, working_size(x), steps)
-    y = precise(x, power > 2.25**newton_schulz.FLOAT32_STEPS)
+    y = promote_if_needed(x, power > 2.25**newton_schulz.FLOAT32_STEPS)
     saturation = newton_schulz.saturation(power, products)
     return function_of_covariance(y, saturation, centred)[0].to(x.dtype)
 
 
 @on_cpu_if_mps
-@rederived
+@with_autograd_fallback
 def mpn_cov(x: Tensor, power: float = 0.5, ridge: float = 1e-3, centred: bool = True) -> Tensor:
     """(Σ + εI)^power, with ε = ridge·tr(Σ)/d. Without `centred`, XXᵀ/n takes the place of Σ."""
     y, epsilon = _with_ridge(x, ridge)
@@ -67,7 +67,7 @@ def mpn_cov(x: Tensor, power: float = 0.5, ridge: float = 1e-3, centred: bool = 
 
 
 @on_cpu_if_mps
-@rederived
+@with_autograd_fallback
 def deepcov(x: Tensor, ridge: float = 1e-3) -> Tensor:
     """log(Σ + εI), with ε = ridge·tr(Σ)/d."""
     y, epsilon = _with_ridge(x, ridge)
@@ -80,7 +80,7 @@ def deepcov(x: Tensor, ridge: float = 1e-3) -> Tensor:
 @on_cpu_if_mps
 def deepkspd(x: Tensor, theta: Tensor | float = 0.1, ridge: float = 1e-3) -> Tensor:
     """log(K + ridge·I), with K_ab = exp(−θ‖r_a − r_b‖²) between the rows of X at unit length."""
-    inner = gram(unit_length(precise(x)))
+    inner = gram(unit_length(promote_if_needed(x)))
     half_lengths = inner.diagonal(dim1=-2, dim2=-1)[..., None] / 2  # 1/2, or 0 for a dead channel
     kernel = torch.exp((inner - half_lengths - half_lengths.mT) * (2 * theta))
     epsilon = max(ridge, FLOOR)
@@ -92,7 +92,7 @@ def deepkspd(x: Tensor, theta: Tensor | float = 0.1, ridge: float = 1e-3) -> Ten
     return upper_triangle(matrix_function(kernel, logarithm, decompose_semidefinite, g)).to(x.dtype)
 
 
-@rederived
+@with_autograd_fallback
 def frobenius_root(x: Tensor, iterations: int = 5, products: bool | None = None) -> Tensor:
     """√‖B‖·Y_N, with Y_N from Newton–Schulz on B/‖B‖, for B = XXᵀ/n and the Frobenius norm."""
     # The result is linear in the scale of X, so any constant may be divided out and put back.
@@ -113,11 +113,11 @@ def frobenius_root(x: Tensor, iterations: int = 5, products: bool | None = None)
 
 
 def _precise_enough(x: Tensor, iterations: int) -> Tensor:
-    return precise(x, iterations > newton_schulz.FLOAT32_STEPS)
+    return promote_if_needed(x, iterations > newton_schulz.FLOAT32_STEPS)
 
 
 def _with_ridge(x: Tensor, ridge: float) -> tuple[Tensor, float]:
     """x in a precision that suits the ridge, and the ε for a matrix of trace 1."""
     epsilon = max(ridge / math.prod(x.shape[1:-1]), 1e-15)
     # Below float32's rounding of the eigenvalues, ε would no longer hide it.
-    return precise(x, epsilon < 1e-7), epsilon
+    return promote_if_needed(x, epsilon < 1e-7), epsilon

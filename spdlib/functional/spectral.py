@@ -135,17 +135,17 @@ def matrix_function(
     that for a user's matrices.
     """
     g = differences or partial(divided_differences, f)
-    return _matrix_function(symmetric_part(a), f, decomposition, g, is_rederived=False)
+    return _matrix_function(symmetric_part(a), f, decomposition, g, has_fallback=False)
 
 
 def _matrix_function(
-    a: Tensor, f: Map, decomposition: Decomposition, g: Map, is_rederived: bool
+    a: Tensor, f: Map, decomposition: Decomposition, g: Map, has_fallback: bool
 ) -> Tensor:
-    """f(A) for a symmetric A. A caller that `is_rederived` sees to second derivatives itself."""
+    """f(A) for a symmetric A. A caller that `has_fallback` sees to second derivatives itself."""
     if is_transformed(a):
         eigenvalues, u = on_real_values(decomposition, a)
         return u @ _in_eigenbasis(a, eigenvalues, u, f, g) @ u.mT
-    return _MatrixFunction.apply(a, f, g, decomposition, is_rederived)[0]
+    return _MatrixFunction.apply(a, f, g, decomposition, has_fallback)[0]
 
 
 def symmetric_part(a: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ def by_eigenvalues(f: Map, at_zero: float, scale: float, semidefinite: bool = Tr
 
     def direct(a: Tensor) -> Tensor:
         decomposition = decompose_semidefinite if semidefinite else decompose
-        return _matrix_function(a, lambda w: f(w.double()), decomposition, of_f, is_rederived=True)
+        return _matrix_function(a, lambda w: f(w.double()), decomposition, of_f, has_fallback=True)
 
     return GramFunction(direct, through_positions, at_zero)
 
@@ -227,11 +227,11 @@ class _MatrixFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, a: Tensor, f: Map, g: Map, decomposition: Decomposition, is_rederived: bool
+        ctx: Any, a: Tensor, f: Map, g: Map, decomposition: Decomposition, has_fallback: bool
     ) -> tuple[Tensor, Tensor]:
         eigenvalues, u = decomposition(a)
         ctx.save_for_backward(eigenvalues, u)
-        ctx.g, ctx.is_rederived = g, is_rederived
+        ctx.g, ctx.has_fallback = g, has_fallback
         return product(u * f(eigenvalues).to(u.dtype).unsqueeze(-2), u.mT), eigenvalues
 
     @staticmethod
@@ -240,7 +240,7 @@ class _MatrixFunction(torch.autograd.Function):
         slopes, u_t = ctx.g(eigenvalues.detach()).to(u.dtype), u.mT
         with no_autocast(h):
             gradient = product(product(u, product(product(u_t, h), u).mul_(slopes)), u_t)
-        if torch.is_grad_enabled() and not ctx.is_rederived:
+        if torch.is_grad_enabled() and not ctx.has_fallback:
             gradient = without_second_derivative(gradient, eigenvalues.to(u.dtype)[..., None])
         return gradient, None, None, None, None
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spdlib.functional.derivatives import by_hand, is_transformed
+from spdlib.functional.derivatives import is_transformed, use_custom_backward
 from spdlib.functional.dtypes import product
 
 _Table = Callable[[int, torch.device], Tensor]
@@ -73,7 +73,7 @@ def scattered(values: Tensor, index: Tensor, size: int) -> Tensor:
 
 def upper_triangle(a: Tensor) -> Tensor:
     """(..., d, d) -> (..., T)."""
-    if by_hand(a):
+    if use_custom_backward(a):
         return _UpperTriangle.apply(a)
     return _take(a.flatten(-2), _upper_index(a.shape[-1], a.device))
 
@@ -84,7 +84,7 @@ def triangle_of_product(a: Tensor, b: Tensor) -> Tensor:
     A CPU saves up to a third of the time by leaving out the lower left quarter, again and again.
     """
     d, half = a.shape[-2], a.shape[-2] // 2
-    if d < 128 or not a.is_cpu or by_hand(a, b):
+    if d < 128 or not a.is_cpu or use_custom_backward(a, b):
         return upper_triangle(product(a, b.mT))
     places = _upper_index(d, a.device)[: triangle_size(d) - triangle_size(d - half)]
     top = _take(product(a[..., :half, :], b.mT).flatten(-2), places)

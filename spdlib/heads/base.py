@@ -9,7 +9,7 @@ from spdlib.functional.derivatives import autocast_is_on
 from spdlib.functional.dtypes import at_least_float32, no_autocast
 from spdlib.functional.triangle import symmetric_matrix
 from spdlib.heads.pooling import Pooling, named_tensors
-from spdlib.heads.weights import by_selection, normalise_within, position_weights
+from spdlib.heads.weights import by_selection, checked_weights, normalise_within
 
 Layout = Literal["channels", "tokens"]
 
@@ -105,7 +105,7 @@ class Head(nn.Module):
                 "features of shape (batch, channels, height, width), and no mask or weights"
             )
         if is_weighted:
-            weights = position_weights(mask, weights, (x.shape[0], *x.shape[2:]))
+            weights = checked_weights(mask, weights, (x.shape[0], *x.shape[2:]))
         return x.flatten(2)[..., None], weights
 
     def _reduce_within(self, x: Tensor, mask: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ class MatrixPower(GroupedPooling, CovariancePooling):
         power: Fraction = 0.5,
         ridge: NonNegative = 1e-3,
         redro: Size = 1,
-        redro_eval: Evaluation = "full",
+        redro_eval: Evaluation = "scaled",
     ) -> None:
         super().__init__(channels, redro, redro_eval)
         self.power, self.ridge = power, ridge

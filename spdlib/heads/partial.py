@@ -117,10 +117,13 @@ class IterativeSice(CovariancePooling):
             self.orderless, self.takes_weights, self.scale_degree = False, False, None
             self.needs_training = True
         self.modulators = nn.ModuleDict()
+        # A modulator's upper limit takes the constant's place, so that the plan covers any value.
         if modulate in ("step_size", "both"):
-            self.modulators["step_size"] = Modulator(step_size := 2.0, gain=1.5, shift=0.0)
+            step_size = 2.0
+            self.modulators["step_size"] = Modulator(step_size, gain=1.5, shift=0.0)
         if modulate in ("sparsity", "both"):
-            self.modulators["sparsity"] = Modulator(sparsity := 0.09, gain=5.0, shift=0.005)
+            sparsity = 0.09
+            self.modulators["sparsity"] = Modulator(sparsity, gain=5.0, shift=0.005)
         self.channels, self.sparsity, self.step_size = channels, sparsity, step_size
         self._make_plans()
 

@@ -14,7 +14,11 @@ from torch import Tensor, nn
 from torch.fft import irfft, rfft
 
 from spdlib.functional.covariance import gram
-from spdlib.functional.derivatives import by_hand, is_transformed, rederived
+from spdlib.functional.derivatives import (
+    is_transformed,
+    use_custom_backward,
+    with_autograd_fallback,
+)
 from spdlib.functional.normalise import post, unit_length
 from spdlib.functional.roots import frobenius_root
 from spdlib.functional.triangle import symmetric_matrix
@@ -138,7 +142,7 @@ def mean_bilinear_sketch(x: Tensor, hashes: Tensor, signs: Tensor, size: int) ->
     return add_into_bins((gram(x) * weights).flatten(1), bins.flatten(), size)
 
 
-@rederived
+@with_autograd_fallback
 def mean_sketches(weighted: Tensor, x: Tensor, hashes: Tensor, signs: Tensor, size: int) -> Tensor:
     """The means of wᵢTS₂(xᵢ), …, wᵢTS_p(xᵢ): (B, d, n) -> (B, p − 1, size).
 
@@ -148,7 +152,7 @@ def mean_sketches(weighted: Tensor, x: Tensor, hashes: Tensor, signs: Tensor, si
         return x[:, :1, :1].expand(0, len(hashes) - 1, size)
     positions = x.shape[-1]
     rows = max(1, (GPU_CHUNK if x.is_cuda else CPU_CHUNK) // size)
-    sums, sketch_sums = [], _SketchSums.apply if by_hand(weighted, x) else _sketch_sums
+    sums, sketch_sums = [], _SketchSums.apply if use_custom_backward(weighted, x) else _sketch_sums
     for images in torch.stack([weighted.mT, x.mT]).split(max(1, rows // positions), 1):
         parts = [sketch_sums(part, hashes, signs, size) for part in images.split(rows, 2)]
         sums.append(torch.stack(parts).sum(0))

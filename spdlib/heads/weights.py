@@ -13,7 +13,7 @@ from spdlib.functional.derivatives import on_real_values
 from spdlib.functional.dtypes import at_least_float32
 
 
-def position_weights(mask: Tensor | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+def checked_weights(mask: Tensor | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     """A caller's mask, weights or both, checked, as weights (B, 1, n) whose largest is 1."""
     if mask is not None and getattr(mask, "dtype", None) != torch.bool:
         kind = getattr(mask, "dtype", type(mask).__name__)
