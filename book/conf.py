@@ -6,6 +6,8 @@ extensions = ["myst_nb", "sphinx-mathjax-offline"]
 include_patterns = ["index.md", "notebooks/*", "docs/*", "figures/**", "data/published/*"]
 nb_execution_mode = "off"  # make has executed the notebooks.
 nb_merge_streams = True
+# Notebook 11 gives its summary to scripts as JSON, which a page need not show.
+suppress_warnings = ["mystnb.unknown_mime_type"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
