@@ -20,7 +20,7 @@ def write_scenes(root, scenes, shots, draw):
         (folder := root / f"class {scene % 2}").mkdir(parents=True, exist_ok=True)
         pixels = draw(generator, scene % 2)
         for shot in range(shots):
-            Image.fromarray(pixels(shot)).save(folder / f"{scene}-{shot}.png")
+            Image.fromarray(pixels(shot)).save(folder / f"{scene}x{shot}.png")
     return root
 
 
