@@ -55,12 +55,19 @@ ADDITIONS = {"schedule", "warmup_epochs", "label_smoothing", "augmentation"}
 ADDITIONS |= {"drop_path_rate", "zero_init_last"}
 GRADIENT_ONLY |= ADDITIONS
 #: The parameters that select a run's images.
-SELECTION = ("data_root", "classes", "protocol", "val_fraction", "labels_from", "test_split")
+SELECTION: tuple[str, ...] = (
+    "data_root",
+    "classes",
+    "protocol",
+    "val_fraction",
+    "labels_from",
+    "test_split",
+)
 SELECTION += ("groups_from", "exclude")
 #: The parameters that say where and how fast a run computes. They are no part of its id.
 MACHINE = ("device", "workers", "compile", "tensorboard", "runs_dir")
-_ARCHITECTURE = ("head", "backbone", "pretrained", "head_options", "dim", "image_size")
-_ARCHITECTURE += ("sources", "weighting")
+_ARCHITECTURE = ["head", "backbone", "pretrained", "head_options", "dim", "image_size"]
+_ARCHITECTURE += ["sources", "weighting"]
 
 
 class RunConfig(BaseModel):

@@ -134,7 +134,7 @@ class Run:
     def features(self, split: Split, *, mirror: bool = False) -> StoredFeatures:
         """What the head reads of these images. Those that aren't stored yet are computed first."""
         features = self.cache.features(split, backbone_sources(self.spec), mirror)
-        features.weighting = self.config.weighting
+        features.weighting = self.spec["weighting"]
         return features
 
     @cached_property
