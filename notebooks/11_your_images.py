@@ -200,7 +200,7 @@ save(save_table, ranking.table(), "ranking", caption=ranking.verdict(), notes=no
 # %%
 say("Scoring the test images.")
 outcome, held_out = comparison.fit(winner), ranking.accuracy(winner)
-has_score = len(outcome.hits) > 0
+has_score = outcome.has_score
 say(outcome.score())
 if not outcome.is_scored.all():
     low, high = held_out.low, held_out.high
@@ -208,7 +208,7 @@ if not outcome.is_scored.all():
 if has_score and winner.head != "gap":
     say(outcome.against(comparison.fit(ranking.rival(winner))))
 every_class = set(ranking.labels) == set(outcome.labels[outcome.is_scored])
-if every_class and outcome.mean_recall.high < held_out.low:
+if has_score and every_class and outcome.mean_recall.high < held_out.low:
     say(
         "The score is well below the held-out one, so the test images differ from the training "
         "images. On images like them, the ranking may not hold and the probabilities are too sure."

@@ -221,6 +221,7 @@ def test_only_scored_test_images_count_and_a_group_counts_together(compare, tmp_
 
     assert "on 10 test images" in scoring(10).score() and "and 8 test images" in scoring(10).score()
     assert scoring(10).gain(doubled).mean == 0
+    assert "10 of the 18" in scoring(8).score() and "%" not in scoring(8).score()
     assert "Go by the held-out score" in scoring(0).score() and scoring(0).mistakes().empty
 
 

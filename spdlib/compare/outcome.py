@@ -26,6 +26,11 @@ class Outcome:
         self.groups = run.groups_of(self.data.test).numpy()
 
     @property
+    def has_score(self) -> bool:
+        """Where most test images show a training scene, so do many of those that seem not to."""
+        return bool(self.is_scored.mean() >= 0.5)
+
+    @property
     def accuracy(self) -> Interval:
         return accuracy_interval(self.hits, groups=self.groups[self.is_scored])
 
@@ -39,12 +44,13 @@ class Outcome:
         return 100 * float(np.bincount(self.labels[self.is_scored]).max() / len(self.hits))
 
     def score(self) -> str:
-        if not len(self.hits):
+        left_out = int((~self.is_scored).sum())
+        if not self.has_score:
             return (
-                "Every test image shows a scene that the training images show too, so none is "
-                "scored. Go by the held-out score."
+                f"The images come in bursts, and {left_out:,} of the {len(self.labels):,} test "
+                "images show a training scene, so there is no fair test. Go by the held-out score."
             )
-        accuracy, left_out = self.accuracy, int((~self.is_scored).sum())
+        accuracy = self.accuracy
         words = (
             f"{self.label}: {accuracy.mean:.1f}% on {len(self.hits):,} test images (95% interval "
             f"{accuracy.low:.1f}% to {accuracy.high:.1f}%), where the largest class's share is "
