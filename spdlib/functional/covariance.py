@@ -62,10 +62,10 @@ def _normalised(x: Tensor, centred: bool, as_gram: bool) -> tuple[Tensor, Tensor
     return y * energy.rsqrt() if a is None else a / energy, energy.squeeze(-1) / n
 
 
-def _times(h: Tensor, x: Tensor) -> Tensor:
+def _times(h: Tensor, x: Tensor, row_major: bool) -> Tensor:
     """HX for a symmetric H, in X's memory layout, so that later sums run over matching strides."""
     with no_autocast(h):
-        return product(h, x) if x.stride(-1) == 1 else product(x.mT, h).mT
+        return product(h, x) if row_major else product(x.mT, h).mT
 
 
 class _Gram(torch.autograd.Function):
@@ -74,13 +74,14 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, as_triangle: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.as_triangle = as_triangle
+        # The compiler can't read a stride in the backward pass.
+        ctx.row_major, ctx.as_triangle = x.stride(-1) == 1, as_triangle
         return gram_triangle(x.detach()) if as_triangle else gram(x.detach())
 
     @staticmethod
     def backward(ctx: Any, h: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return _times(plus_transpose(h) if ctx.as_triangle else h + h.mT, x), None
+        return _times(plus_transpose(h) if ctx.as_triangle else h + h.mT, x, ctx.row_major), None
 
 
 class _Normalised(torch.autograd.Function):
@@ -99,7 +100,10 @@ class _Normalised(torch.autograd.Function):
         x, trace = (tensor.detach() for tensor in ctx.saved_tensors)
         y, n = centre(x) if ctx.centred else x, x.shape[-1]
         energy = n * trace[..., None]
-        grad = _times((h + h.mT).div_(energy), y) if ctx.as_gram else h * energy.rsqrt()
+        if ctx.as_gram:
+            grad = _times((h + h.mT).div_(energy), y, y.stride(-1) == 1)
+        else:
+            grad = h * energy.rsqrt()
         along = (grad * y).sum(-1, keepdim=True).sum(per_image(y), keepdim=True) / energy
         is_floored = trace[..., None] < 1.001 * FLOOR
         along = (2 / n * grad_trace[..., None] - along).masked_fill(is_floored, 0)
