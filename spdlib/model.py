@@ -96,11 +96,10 @@ class JoinedHead(nn.Module):
         weighting: Sequence[str] = (),
     ) -> None:
         super().__init__()
-        self.branches: Any = nn.ModuleDict(
-            {s: Branch(s, count, head, dim, options, reduction) for s, count in channels.items()}
-        )
+        branches = {s: Branch(s, c, head, dim, options, reduction) for s, c in channels.items()}
+        self.branches: Any = nn.ModuleDict(branches)
         self.weighting = tuple(weighting)
-        self.out_features = sum(branch.out_features for branch in self.branches.values())
+        self.out_features = sum(branch.out_features for branch in branches.values())
 
     @property
     def penalty(self) -> Tensor | float:

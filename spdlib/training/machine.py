@@ -62,11 +62,8 @@ class Machine:
         precision = str(self.frozen_precision if is_frozen else self.precision).removeprefix(
             "torch."
         )
-        if (
-            self.gpu
-            and precision == "float32"
-            and torch.backends.cudnn.conv.fp32_precision == "tf32"
-        ):
+        cudnn: Any = torch.backends.cudnn
+        if self.gpu and precision == "float32" and cudnn.conv.fp32_precision == "tf32":
             precision = "float32, with TF32 convolutions"
         return {
             "commit": commit,
