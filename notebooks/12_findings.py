@@ -193,7 +193,7 @@ print(f"p = {slope:.1f}")
 CURVES = {
     "Covariance": (covariance, "black"),
     "iSQRT-COV": (newton_root, head_colour("isqrt_cov")),
-    "Ridge inverse, ε = 1/155": (partial(ridge_inverse, ridge=1 / 155), head_colour("sice")),
+    "Ridge, ε = 1/155": (partial(ridge_inverse, ridge=1 / 155), head_colour("sice")),
     "MaxExp, p = 155": (maxexp, head_colour("precision")),
     "iSICE's start": (newton_inverse, head_colour("isice")),
 }
@@ -481,7 +481,7 @@ for sample in samples:
     ]
     summary.say(
         "Does second order beat the best first order?",
-        f"On {dataset_label(sample.dataset)}, iSICE against it is {', '.join(words)}.",
+        f"On {dataset_label(sample.dataset)}, iSICE against the best first order is {', '.join(words)}.",
     )
 
 # %% [markdown]
@@ -489,15 +489,17 @@ for sample in samples:
 #
 # The ridge sweeps the whole way. A large one is nearly linear in $a$, so it gives the plain
 # covariance with its sign turned. A small one inverts all but the least eigenvalues. The "tuned"
-# ridge is the one with the least loss on held-out training images.
+# ridge is the point of that way with the least loss on held-out training images.
 
 
 # %%
-def tuned_ridge(study):
-    return min(RIDGES, key=lambda row: results[study][row]["held_out_loss"])
-
-
 ROUTE = ["covariance", *RIDGES, "pseudo-inverse"]
+
+
+def tuned_ridge(study):
+    return min(ROUTE, key=lambda row: results[study][row]["held_out_loss"])
+
+
 others = ["MaxExp", "iSQRT-COV"]
 contrasts = {f"{row} − iSICE": (row, "iSICE") for row in ROUTE + others}
 contrasts["tuned ridge − iSICE"] = (tuned_ridge, "iSICE")
@@ -505,9 +507,9 @@ contrasts["narrow partial correlations − narrow iSICE"] = (
     "narrow partial correlations",
     "narrow iSICE",
 )
-tuned = span([RIDGES[tuned_ridge(study)] for study in studies], "g")
+tuned = ", ".join(row for row in ROUTE if row in map(tuned_ridge, studies))
 NARROW_NOTE = f'The "narrow" rows have d = {NARROW}, where the true inverse exists.'
-notes = [f"The tuned ridges are {tuned}.", NARROW_NOTE]
+notes = [f"Held-out images chose these as the tuned ridge: {tuned}.", NARROW_NOTE]
 show(differences(contrasts), "inverse", f"From the covariance to its inverse. {POINTS}", *notes)
 
 FACTS = {
@@ -527,7 +529,7 @@ show(pd.DataFrame(table).rename_axis("Measure"), "matrices", caption)
 for sentence in [
     f"iSICE's start inverts {fact('inverted', '.0f')} of its {studies[0].dim} eigenvalues. Once "
     f"centred, its vectors have a cosine of {fact('like_maxexp', '.3f')} with MaxExp's, and of "
-    f"{fact('like_ridge', '.3f')} with a ridge inverse's.",
+    f"{fact('like_ridge', '.3f')} with a ridge inverse's. A classifier ignores the sign.",
     f"Against iSICE, MaxExp is {in_words('MaxExp', 'iSICE')}.",
     f"The tuned ridge inverse is {in_words(tuned_ridge, 'iSICE')}.",
     f"The plain covariance is {in_words('covariance', 'iSICE')}.",
