@@ -481,7 +481,8 @@ for sample in samples:
     ]
     summary.say(
         "Does second order beat the best first order?",
-        f"On {dataset_label(sample.dataset)}, iSICE against the best first order is {', '.join(words)}.",
+        f"On {dataset_label(sample.dataset)}, iSICE against the best first order is "
+        f"{', '.join(words)}.",
     )
 
 # %% [markdown]
