@@ -178,8 +178,8 @@ runs = {
 # ## Did the runs converge?
 #
 # A run that stops while it is still learning measures speed, not accuracy. So we look at the
-# training loss, and at what the last third of the epochs still gained. The intervals cover the choice
-# of test images, and with several seeds the chance of training too.
+# training loss, and at what the last third of the epochs still gained. The intervals cover the
+# choice of test images, and with several seeds the chance of training too.
 
 # %% jupyter={"source_hidden": true}
 # The tables of rates and accuracies, and the learning curves
