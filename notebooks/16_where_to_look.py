@@ -27,8 +27,8 @@
 #
 # They come from `make quick NOTEBOOKS=notebooks/16_where_to_look.py DATA=folder
 # FOLDERS=cars20,fruit20 BACKBONES=vit_small_patch14_dinov2.lvd142m,resnet18` on a CPU, where the
-# folder holds the samples of Birds and DTD. The defaults of `make compare` were developed on these
-# samples, which favours them a little.
+# folder holds the samples of Birds and DTD. DINOv2-S also got `cars123`. The defaults of
+# `make compare` were developed on these samples, which favours them a little.
 
 # %% tags=["parameters"]
 profile = "demo"  # demo, quick or paper
@@ -295,7 +295,8 @@ show(
 #
 # Each row is the default, less the default without that one ingredient. Without second moments the
 # head is the weighted mean, with the same weights and sources. The rows need not add up: either
-# weight can make up for some of the other.
+# weight can make up for some of the other. Look at each dataset too, because where the whole
+# picture is the subject, as in a texture or an aerial photograph, uneven weights can cost accuracy.
 
 # %%
 question, worth, table = "What is each ingredient worth?", {}, {}
