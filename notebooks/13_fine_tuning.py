@@ -63,8 +63,8 @@ summary = Summary()
 # layer, to 64 channels, is all that learns through the head. The papers' rate was not made for so
 # small a model, so the one rate is iSICE's own. One seed takes about ten minutes of one core.
 #
-# There are two controls. GAP is the simple rival. "iSICE, frozen" holds still the backbone on a GPU
-# and the reduction layer on a CPU, so it shows what that tuning gains.
+# The control "iSICE, frozen" holds still the backbone on a GPU and the reduction layer on a CPU, so
+# it shows what that tuning gains. [Notebook 12](12_findings.ipynb) has the first-order rivals.
 #
 # The experiment runs only under `quick`, on the first dataset that `DATASETS` names. Otherwise a
 # token version runs on the demo's patches. Each result is kept in `<runs_dir>/cache/studies`.
@@ -99,7 +99,7 @@ HEADS = {
     "iSICE, no steps": {"head": "isice", "iterations": 0},
     "iSICE": {"head": "isice"},
 }
-CONTROLS = {"GAP": {"head": "gap"}, "iSICE, frozen": {"head": "isice", "frozen": True}}
+CONTROLS = {"iSICE, frozen": {"head": "isice", "frozen": True}}
 
 if profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
     tuned = choose_device(overrides.get("settings", {}).get("device", "auto")).type == "cuda"
@@ -137,14 +137,14 @@ def follow(study, model, inputs, rate, seed, epochs, **recipe):
 
 def fine_tune(study, rate, seed, epochs, head, frozen=False, **options):
     torch.manual_seed(seed)
-    options |= {"dim": None if head == "gap" else study.dim, "output_stride": 16}
+    options |= {"dim": study.dim, "output_stride": 16}
     model = create_model(study.backbone, head, study.classes, **options)
     recipe = {"flip": True, "freeze_backbone": frozen}
     return follow(study, model, pixels(study), rate, seed, epochs, **recipe)
 
 
 def train_head(study, rate, seed, epochs, head, frozen=False, **options):
-    features, width = study.features(), None if head == "gap" else study.dim // 4
+    features, width = study.features(), study.dim // 4
     torch.manual_seed(seed)
     pooling = create_head(head, features.shape[1], width, **options).requires_grad_(not frozen)
     model = Model(torch.nn.Identity(), pooling, study.classes)
@@ -245,8 +245,9 @@ for setting, name in runs:
     options = (HEADS | CONTROLS)[name]
     colour = head_colour(CONTROL if "iterations" in options else options["head"])
     curve = pd.DataFrame(vars(accuracy((setting, name), i)) for i in range(len(scored)))
-    style = "o:" if name in CONTROLS else "o-"
-    panels[setting].plot(scored, curve["mean"], style, color=colour, markersize=3, label=name)
+    width = 5 if name == "iSICE, no steps" else 1.3  # iSICE's line may lie on top of that one.
+    style = ":" if name in CONTROLS else "-"
+    panels[setting].plot(scored, curve["mean"], style, color=colour, lw=width, label=name)
     panels[setting].fill_between(scored, curve.low, curve.high, color=colour, alpha=0.12, lw=0)
     panels[setting].set(title=setting, xlabel="epochs", xticks=scored)
 axes[0].set_ylabel("top-1 accuracy (%)")
@@ -264,7 +265,6 @@ CONTRASTS = {
     "The division: no steps − Precision": ("iSICE, no steps", "Precision"),
     "The steps: iSICE − no steps": ("iSICE", "iSICE, no steps"),
     "iSICE − iSQRT-COV": ("iSICE", "iSQRT-COV"),
-    "iSICE − GAP": ("iSICE", "GAP"),
     "The tuning: iSICE − iSICE, frozen": ("iSICE", "iSICE, frozen"),
 }
 found = {
@@ -286,7 +286,7 @@ def in_words(setting, ours, theirs):
     return f"{points(interval)} points, which is {interval.verdict}"
 
 
-for setting, opening in ((SHARED, "With all heads at one rate"), (OWN, "Each at its own")):
+for setting, opening in ((SHARED, "With all heads at one rate"), (OWN, "Each at its own rate")):
     summary.say(
         "Where does iSICE's lead over the precision matrix come from?",
         f"{opening}, iSICE against the precision matrix is "
@@ -297,9 +297,8 @@ for setting, opening in ((SHARED, "With all heads at one rate"), (OWN, "Each at 
 for sentence in [
     f"At one rate, iSICE against iSQRT-COV is {in_words(SHARED, 'iSICE', 'iSQRT-COV')}.",
     f"Each at its own rate, it is {in_words(OWN, 'iSICE', 'iSQRT-COV')}.",
-    f"Each at its own rate, iSICE against GAP is {in_words(OWN, 'iSICE', 'GAP')}.",
 ]:
-    summary.say("Does iSICE beat the other heads?", sentence)
+    summary.say("Does iSICE beat iSQRT-COV?", sentence)
 
 question = "Could this experiment have shown an effect?"
 summary.say(question, f"Tuning {LEARNT} gives {in_words(OWN, 'iSICE', 'iSICE, frozen')}.")
