@@ -61,7 +61,7 @@ summary = Summary()
 #
 # **On a CPU** that would take days. There the backbone is a frozen DINOv2-S, and the reduction
 # layer, to 64 channels, is all that learns through the head. The papers' rate was not made for so
-# small a model, so the one rate is iSICE's own. One seed takes about ten minutes of one core.
+# small a model, so the one rate is iSICE's own. This takes about a quarter of an hour of one core.
 #
 # The control "iSICE, frozen" holds still the backbone on a GPU and the reduction layer on a CPU, so
 # it shows what that tuning gains. [Notebook 12](12_findings.ipynb) has the first-order rivals.
@@ -106,7 +106,7 @@ if profile == "quick" and (named := overrides.get("only", {}).get("datasets")):
     backbone = "resnet18" if tuned else "vit_small_patch14_dinov2.lvd142m"
     grid = Grid(profile, data_root, runs_dir, **overrides | {"backbones": [backbone]})
     study = Study(grid, named[0], backbone, 224, whole=tuned)
-    seeds, epochs = (max(3, grid.profile.seeds), 18) if tuned else (grid.profile.seeds, 12)
+    seeds, epochs = max(3, grid.profile.seeds), 18 if tuned else 12
 else:
     grid = Grid("demo", data_root, runs_dir, classes={"demo": ["cat", "coins"]})
     study = Study(grid, "demo", "resnet18", 32)
@@ -179,7 +179,7 @@ runs = {
 #
 # A run that stops while it is still learning measures speed, not accuracy. So we look at the
 # training loss, and at what the last third of the epochs still gained. The intervals cover the
-# choice of test images, and with several seeds the chance of training too.
+# choice of test images, and the chance of training.
 
 # %% jupyter={"source_hidden": true}
 # The tables of rates and accuracies, and the learning curves
@@ -193,8 +193,6 @@ NOTES = [
     "tune larger networks at 448 pixels, so this neither confirms nor refutes their tables.",
     study.describe(),
 ]
-if seeds == 1:
-    NOTES.append("With one seed, the intervals leave out the chance of training.")
 test_groups = study.groups["test"]
 
 
