@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jupytext
@@ -100,7 +101,9 @@ def test_ctrl_c_stops_the_comparison_and_its_kernel_without_a_traceback():
     Path("notebooks/11_your_images.py").write_text(f"# %%\n{waits}")
     command = ["make", f"PYTHON={sys.executable}", "compare", "DATA=x"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+    # Tests that were started in the background pass on that SIGINT is ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=heed, **pipes) as process:
         kernel = int(process.stdout.readline())
         os.killpg(process.pid, signal.SIGINT)
         *told, from_make = process.communicate(timeout=30)[1].splitlines()

@@ -1,5 +1,6 @@
 """The teaching notebooks' check can fail, their solutions are folded, and the book builds."""
 
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -95,8 +96,13 @@ def test_redro_lesson_follows_its_k(execute):
 
 def test_book(tmp_path):
     (tmp_path / "build/demo").mkdir(parents=True)
-    (tmp_path / "notebooks").mkdir()
-    for name in ("01_run", "06_not_run", "12_last"):
+    for folder in ("notebooks", "docs", "examples", "data/published", "figures/gallery"):
+        (tmp_path / folder).mkdir(parents=True)
+    for page in ("docs/a", "data/published/README", "figures/README"):
+        (tmp_path / f"{page}.md").write_text("# Title\n")
+    (tmp_path / "figures/gallery/12_findings_summary.md").write_text("A finding.\n")
+    shutil.copy(ROOT / "figures/gallery/12_findings_overview.png", tmp_path / "figures/gallery")
+    for name in ("01_run", "06_not_run", "12_findings"):
         (tmp_path / f"notebooks/{name}.py").write_text("# %% [markdown]\n# # Title\n\n# %%\n1\n")
     code = nbformat.v4.new_code_cell
     cells = [
