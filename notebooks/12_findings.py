@@ -55,7 +55,7 @@ summary = Summary()
 # the [probe](../docs/probe.md) solves for the classifier. So no learning rate and no seed can
 # favour a head. This shows what a head computes on fixed features. It can't confirm or refute a
 # published ranking, because in the papers the backbone adapts to the head.
-# [Notebook 13](13_fine_tuning.ipynb) lets it adapt.
+# [Notebook 13](13_fine_tuning.ipynb) lets it adapt, if there is a GPU.
 #
 # Two heads answer on the same test images, so we take their difference image by image, with a 95%
 # interval. Datasets count equally, and shots of one scene count as one. The intervals aren't
@@ -436,7 +436,7 @@ def fact(name, form, some=studies):
 
 
 # %% [markdown]
-# ## 1. Does second order beat the best first order?
+# ## 1. Does second order beat averaging?
 #
 # iSICE gets a transformer's class token, as it does in any probe run. Its rival is whichever
 # first-order row scored highest on the test images. That choice flatters the rival, so a gain over
@@ -471,7 +471,14 @@ table = pd.DataFrame(
 )
 caption = "Top-1 accuracy (%) of iSICE and of the best first-order row, with 95% intervals."
 offered = f"The rivals are: {', '.join(FIRST_ORDER)}. iSICE gets any class token."
-show(table, "order", caption, offered, "The best is picked on the test images, which flatters it.")
+show(
+    table,
+    "order",
+    caption,
+    offered,
+    "The best is picked on the test images, which flatters it. NetVLAD is not among them; "
+    "notebook 07 compares with it.",
+)
 for sample in samples:
     words = [
         f"{gains[study].mean:+z.1f} points on {name} ({gains[study].verdict})"
@@ -480,8 +487,8 @@ for sample in samples:
         if study.dataset == sample.dataset
     ]
     summary.say(
-        "Does second order beat the best first order?",
-        f"On {dataset_label(sample.dataset)}, iSICE against the best first order is "
+        "Does second order beat averaging?",
+        f"On {dataset_label(sample.dataset)}, iSICE against the best average is "
         f"{', '.join(words)}.",
     )
 

@@ -190,7 +190,9 @@ if not tuned:
 NOTES = [
     f"{backbone_label(study.backbone.partition('.')[0])} at {study.image_size} pixels {HOW}. "
     f"Epochs: {epochs}. Seeds: {seeds}. A fifth of the training images is held out. The papers "
-    "tune larger networks at 448 pixels, so this neither confirms nor refutes their tables.",
+    "tune larger networks at 448 pixels, so this neither confirms nor refutes their tables. "
+    "The division changes both the vectors' overall length and each image's scale, which this "
+    "does not separate.",
     study.describe(),
 ]
 test_groups = study.groups["test"]

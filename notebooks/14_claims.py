@@ -270,7 +270,11 @@ if len(pairs):
     )
     say(claim, f"The steps change {(ours != controls).sum():,} of {len(ours):,} predictions.")
 if any(cell.config.fit == "probe" for cell in pairs.cell):
-    say(claim, "The probe normalises every head's output, so it can't test that part of iSICE.")
+    say(
+        claim,
+        "The probe normalises every head's output, so it can't test that part of iSICE. "
+        "Notebook 13 does.",
+    )
 elif len(effects) and {NORMALISING, STEPS} <= set(effects.label):
     moves = effects.pivot(index="setting", columns="label", values="mean")[[NORMALISING, STEPS]]
     moves = moves.dropna().abs()

@@ -57,9 +57,11 @@ class Study:
     def describe(self) -> str:
         """The images, in a sentence for a table's notes."""
         sample = "a sample of " * self.run.dataset.is_sample
+        total = len(self.run.dataset.train)
+        of_all = f" of its {total:,}" if len(self.train) < total else ""
         return (
             f"{dataset_label(self.dataset)}: {sample}{len(self.labels.unique())} classes, "
-            f"{len(self.train):,} training and {len(self.test):,} test images."
+            f"{len(self.train):,}{of_all} training and {len(self.test):,} test images."
         )
 
     def stored(self, measure: Callable[..., Mapping[str, Any]], *args: Any, **options: Any) -> Any:
