@@ -167,7 +167,10 @@ for name, f in {
 # can ask is how far towards the true inverse it pays to go.
 #
 # iSICE's truncated inverse is a function of the same kind. Its step is
-# $z_{k+1} = \tfrac32 z_k (1 - a z_k^2 / 3)$, from $z_0 = 1$. At $a = 0$ that gives
+#
+# $$z_{k+1} = \tfrac32 z_k (1 - a z_k^2 / 3),$$
+#
+# from $z_0 = 1$. At $a = 0$ that gives
 # $z_k^2 = (9/4)^k$, so we divide that out and follow $w_k = z_k^2 / (9/4)^k$:
 #
 # $$w_{k+1} = w_k \left(1 - \tfrac13 (9/4)^k a\, w_k\right)^2.$$

@@ -194,7 +194,7 @@ def test_run_all_shows_no_solution(page, lab, lesson):
     if any("sliders(" in cell.source for cell in sources):
         picture = page.locator(".sliders img:visible")
         before = picture.get_attribute("src")
-        page.locator(".sliders input").first.press("ArrowRight")
+        page.locator(".sliders input").first.click(position={"x": 3, "y": 5})
         expect(picture).not_to_have_attribute("src", before)
         assert page.locator(".jupyter-widgets").count() == 0  # Reopening would lose a widget.
     page.evaluate(f"{panel}.sessionContext.shutdown()")
