@@ -1,7 +1,6 @@
 """A run, from its parameters to its finished folder."""
 
 import copy
-import hashlib
 import time
 from contextlib import nullcontext
 from functools import cached_property
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from spdlib import store
 from spdlib.backbone import Backbone, create_backbone, outline, rebuild_backbone
 from spdlib.datasets import Dataset, Split, check_images, image_groups
+from spdlib.datasets.survey import content_hash
 from spdlib.heads import head_class, head_source
 from spdlib.images.views import probe_min_side, view_of
 from spdlib.inference.familiar import remember, summarise
@@ -313,7 +313,9 @@ class Run:
         if config.start_from:
             settings["start_from"] = store.read_result(config.start_from)["run_id"]
         if config.weights:
-            settings["weights"] = _file_hash(config.weights)
+            if not config.weights.is_file():
+                raise FileNotFoundError(f"weights: {config.weights} is not a file")
+            settings["weights"] = content_hash(config.weights)
         if config.fit == "probe":
             settings["groups"] = [dataset.groups.get(path) for path in dataset.train.paths]
             settings["val"] = dataset.val and [dataset.split_hash(dataset.val), dataset.val.labels]
@@ -391,8 +393,3 @@ class Run:
         validation = (self.features(val), val.labels) if val else None
         examples = {"X": self.features(train), "y": train.labels, "groups": self.groups}
         return examples | {"validation": validation}
-
-
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
